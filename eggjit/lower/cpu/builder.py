@@ -1,0 +1,199 @@
+"""Writes one kernel as LLVM IR text, in explicit vectors. (Building it with llvmlite.ir takes too long.)"""
+
+import itertools
+import struct
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+SIGNED = ("i8", "i16", "i32", "i64")
+UNSIGNED = ("u8", "u16", "u32", "u64")
+FLOATS = {"f16": np.float16, "bf16": ml_dtypes.bfloat16, "f32": np.float32, "f64": np.float64}
+BITS = {"bool": 1} | {dtype: int(dtype.lstrip("iubf")) for dtype in (*SIGNED, *UNSIGNED, *FLOATS)}
+
+_IN_REGISTERS = {dtype: f"i{bits}" for dtype, bits in BITS.items()} | dict.fromkeys(FLOATS, "float") | {"f64": "double"}
+_IN_MEMORY = _IN_REGISTERS | {"bool": "i8", "f16": "half", "bf16": "i16"}
+
+
+class Vector(NamedTuple):
+    """A register or a literal. An f16 or bf16 is held as a float that is already rounded to that type."""
+
+    name: str
+    dtype: str
+    lanes: int
+
+    @property
+    def type(self) -> str:
+        return f"<{self.lanes} x {_IN_REGISTERS[self.dtype]}>"
+
+    @property
+    def typed(self) -> str:
+        """The value as an instruction's operand list spells it."""
+        return f"{self.type} {self.name}"
+
+    @property
+    def is_constant(self) -> bool:
+        return not self.name.startswith("%")
+
+
+# A number stands for a constant with the type of the vector beside it.
+Operand = Vector | float
+
+
+class Builder:
+    """Collects the body of `@task(ptr %buffers, i64 %task, ptr %scratch)`."""
+
+    def __init__(self) -> None:
+        self._declarations: dict[str, None] = {}
+        self._variables: list[str] = []
+        self._body: list[str] = []
+        self._serial = itertools.count()
+
+    def emit(self, instruction: str) -> None:
+        self._body.append(f"  {instruction}")
+
+    def assign(self, instruction: str) -> str:
+        name = f"%v{next(self._serial)}"
+        self._body.append(f"  {name} = {instruction}")
+        return name
+
+    def declare(self, text: str) -> None:
+        """Add a line to the module, once."""
+        self._declarations[text] = None
+
+    def variable(self, llvm_type: str) -> str:
+        """A pointer to a stack slot. It becomes a register if it is only loaded and stored at fixed offsets."""
+        name = f"%v{next(self._serial)}"
+        self._variables.append(f"  {name} = alloca {llvm_type}")
+        return name
+
+    def module(self) -> str:
+        header = "define void @task(ptr noalias %buffers, i64 %task, ptr noalias %scratch) nounwind {"
+        return "\n".join([*self._declarations, header, "entry:", *self._variables, *self._body, "  ret void", "}", ""])
+
+    # Control flow
+
+    @contextmanager
+    def loop(self, start: int | str, stop: int | str, step: int | str = 1) -> Iterator[str]:
+        """Repeat the body for each i64 in `range(start, stop, step)`. The step is positive."""
+        serial = next(self._serial)
+        loop, counter = f"loop{serial}", f"%v{serial}"
+        self._fall_into(loop)
+        entered = self.assign(f"icmp slt i64 {start}, {stop}")
+        self.emit(f"br i1 {entered}, label %{loop}.body, label %{loop}.end")
+        self._body.append(f"{loop}.body:")
+        self.emit(f"{counter} = phi i64 [{start}, %{loop}], [{counter}.next, %{loop}.latch]")
+        yield counter
+        self._fall_into(f"{loop}.latch")
+        self.emit(f"{counter}.next = add nsw i64 {counter}, {step}")
+        again = self.assign(f"icmp slt i64 {counter}.next, {stop}")
+        self.emit(f"br i1 {again}, label %{loop}.body, label %{loop}.end, !llvm.loop !{serial}")
+        self._body.append(f"{loop}.end:")
+        hints = '!{!"llvm.loop.unroll.disable"}, !{!"llvm.loop.vectorize.enable", i1 false}'
+        self.declare(f"!{serial} = distinct !{{!{serial}, {hints}}}")
+
+    @contextmanager
+    def when(self, condition: str) -> Iterator[None]:
+        """Run the body if a scalar i1 is true."""
+        block = f"when{next(self._serial)}"
+        self.emit(f"br i1 {condition}, label %{block}, label %{block}.end")
+        self._body.append(f"{block}:")
+        yield
+        self._fall_into(f"{block}.end")
+
+    def _fall_into(self, label: str) -> None:
+        self._body += [f"  br label %{label}", f"{label}:"]
+
+    # Making and moving vectors
+
+    def constant(self, value: float, dtype: str, lanes: int) -> Vector:
+        if dtype in FLOATS:
+            with np.errstate(over="ignore"):
+                rounded = float(FLOATS[dtype](float(value)))
+            literal = "0x" + struct.pack(">d", rounded).hex()  # LLVM spells a float as the double equal to it
+        elif dtype == "bool":
+            literal = "true" if value else "false"
+        else:
+            half = 1 << (BITS[dtype] - 1)
+            literal = str((int(value) + half) % (2 * half) - half)
+        return Vector(f"splat ({_IN_REGISTERS[dtype]} {literal})", dtype, lanes)
+
+    def splat(self, one_lane: Vector, lanes: int) -> Vector:
+        if one_lane.name.startswith("splat"):
+            return one_lane._replace(lanes=lanes)
+        return self.shuffle(one_lane, [0] * lanes)
+
+    def shuffle(self, a: Vector, lanes: Sequence[int], b: Vector | None = None) -> Vector:
+        """Pick lanes from `a` followed by `b`. The two may differ in length."""
+        lanes = list(lanes)
+        if lanes == list(range(a.lanes)):
+            return a
+        if b is not None and b.lanes != a.lanes:
+            width = max(a.lanes, b.lanes)
+            lanes = [lane if lane < a.lanes else lane - a.lanes + width for lane in lanes]
+            a, b = (self.shuffle(v, [lane % v.lanes for lane in range(width)]) for v in (a, b))
+        mask = ", ".join(f"i32 {lane}" for lane in lanes)
+        second = "poison" if b is None else b.name
+        name = self.assign(f"shufflevector {a.typed}, {a.type} {second}, <{len(lanes)} x i32> <{mask}>")
+        return Vector(name, a.dtype, len(lanes))
+
+    def load(self, pointer: str, dtype: str, lanes: int) -> Vector:
+        stored = f"<{lanes} x {_IN_MEMORY[dtype]}>"
+        name = self.assign(f"load {stored}, ptr {pointer}, align {_alignment(dtype)}")
+        if dtype == "bool":
+            return self.compare("ne", Vector(name, "u8", lanes), 0)
+        if dtype == "f16":
+            name = self.assign(f"fpext {stored} {name} to <{lanes} x float>")
+        if dtype == "bf16":
+            widened = self.cast("zext", Vector(name, "u16", lanes), "u32")
+            return self.cast("bitcast", self.binary("shl", widened, 16), dtype)
+        return Vector(name, dtype, lanes)
+
+    def store(self, pointer: str, value: Vector) -> None:
+        stored, name = f"<{value.lanes} x {_IN_MEMORY[value.dtype]}>", value.name
+        if value.dtype == "bool":
+            name = self.cast("zext", value, "u8").name
+        if value.dtype == "f16":
+            name = self.assign(f"fptrunc {value.typed} to {stored}")
+        if value.dtype == "bf16":
+            name = self.cast("trunc", self.binary("lshr", self.bits(value), 16), "u16").name
+        self.emit(f"store {stored} {name}, ptr {pointer}, align {_alignment(value.dtype)}")
+
+    # Single instructions, with LLVM's meaning. `elementwise.apply` has XLA's.
+
+    def like(self, model: Vector, value: Operand) -> Vector:
+        return value if isinstance(value, Vector) else self.constant(value, model.dtype, model.lanes)
+
+    def binary(self, opcode: str, a: Vector, b: Operand) -> Vector:
+        return Vector(self.assign(f"{opcode} {a.typed}, {self.like(a, b).name}"), a.dtype, a.lanes)
+
+    def compare(self, predicate: str, a: Vector, b: Operand) -> Vector:
+        opcode = "fcmp" if a.dtype in FLOATS else "icmp"
+        return self.binary(f"{opcode} {predicate}", a, b)._replace(dtype="bool")
+
+    def select(self, condition: Vector, on_true: Operand, on_false: Vector) -> Vector:
+        name = self.assign(f"select {condition.typed}, {self.like(on_false, on_true).typed}, {on_false.typed}")
+        return on_false._replace(name=name)
+
+    def cast(self, opcode: str, a: Vector, dtype: str) -> Vector:
+        result = a._replace(dtype=dtype)
+        return result._replace(name=self.assign(f"{opcode} {a.typed} to {result.type}"))
+
+    def bits(self, a: Vector) -> Vector:
+        """The register that holds a float, as a signed integer."""
+        return self.cast("bitcast", a, "i64" if a.dtype == "f64" else "i32")
+
+    def intrinsic(self, name: str, a: Vector, *others: Operand) -> Vector:
+        """Call `llvm.<name>`, whose operands and result all have one type."""
+        element = {"float": "f32", "double": "f64"}.get(_IN_REGISTERS[a.dtype], _IN_REGISTERS[a.dtype])
+        function = f"{a.type} @llvm.{name}.v{a.lanes}{element}"
+        operands = [a, *(self.like(a, other) for other in others)]
+        self.declare(f"declare {function}({', '.join(v.type for v in operands)})")
+        return a._replace(name=self.assign(f"call {function}({', '.join(v.typed for v in operands)})"))
+
+
+def _alignment(dtype: str) -> int:
+    return max(BITS[dtype] // 8, 1)
