@@ -4,6 +4,7 @@ import itertools
 import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import NamedTuple
 
 import ml_dtypes
@@ -33,10 +34,6 @@ class Vector(NamedTuple):
     def typed(self) -> str:
         """The value as an instruction's operand list spells it."""
         return f"{self.type} {self.name}"
-
-    @property
-    def is_constant(self) -> bool:
-        return not self.name.startswith("%")
 
 
 # A number stands for a constant with the type of the vector beside it.
@@ -82,7 +79,10 @@ class Builder:
         serial = next(self._serial)
         loop, counter = f"loop{serial}", f"%v{serial}"
         self._fall_into(loop)
-        entered = self.assign(f"icmp slt i64 {start}, {stop}")
+        if isinstance(start, int) and isinstance(stop, int):
+            entered = "true" if start < stop else "false"
+        else:
+            entered = self.assign(f"icmp slt i64 {start}, {stop}")
         self.emit(f"br i1 {entered}, label %{loop}.body, label %{loop}.end")
         self._body.append(f"{loop}.body:")
         self.emit(f"{counter} = phi i64 [{start}, %{loop}], [{counter}.next, %{loop}.latch]")
@@ -110,16 +110,7 @@ class Builder:
     # Making and moving vectors
 
     def constant(self, value: float, dtype: str, lanes: int) -> Vector:
-        if dtype in FLOATS:
-            with np.errstate(over="ignore"):
-                rounded = float(FLOATS[dtype](float(value)))
-            literal = "0x" + struct.pack(">d", rounded).hex()  # LLVM spells a float as the double equal to it
-        elif dtype == "bool":
-            literal = "true" if value else "false"
-        else:
-            half = 1 << (BITS[dtype] - 1)
-            literal = str((int(value) + half) % (2 * half) - half)
-        return Vector(f"splat ({_IN_REGISTERS[dtype]} {literal})", dtype, lanes)
+        return Vector(_literal(float(value).hex() if dtype in FLOATS else int(value), dtype), dtype, lanes)
 
     def splat(self, one_lane: Vector, lanes: int) -> Vector:
         if one_lane.name.startswith("splat"):
@@ -172,15 +163,14 @@ class Builder:
 
     def compare(self, predicate: str, a: Vector, b: Operand) -> Vector:
         opcode = "fcmp" if a.dtype in FLOATS else "icmp"
-        return self.binary(f"{opcode} {predicate}", a, b)._replace(dtype="bool")
+        return Vector(self.binary(f"{opcode} {predicate}", a, b).name, "bool", a.lanes)
 
     def select(self, condition: Vector, on_true: Operand, on_false: Vector) -> Vector:
         name = self.assign(f"select {condition.typed}, {self.like(on_false, on_true).typed}, {on_false.typed}")
         return on_false._replace(name=name)
 
     def cast(self, opcode: str, a: Vector, dtype: str) -> Vector:
-        result = a._replace(dtype=dtype)
-        return result._replace(name=self.assign(f"{opcode} {a.typed} to {result.type}"))
+        return Vector(self.assign(f"{opcode} {a.typed} to <{a.lanes} x {_IN_REGISTERS[dtype]}>"), dtype, a.lanes)
 
     def bits(self, a: Vector) -> Vector:
         """The register that holds a float, as a signed integer."""
@@ -189,10 +179,21 @@ class Builder:
     def intrinsic(self, name: str, a: Vector, *others: Operand) -> Vector:
         """Call `llvm.<name>`, whose operands and result all have one type."""
         element = {"float": "f32", "double": "f64"}.get(_IN_REGISTERS[a.dtype], _IN_REGISTERS[a.dtype])
-        function = f"{a.type} @llvm.{name}.v{a.lanes}{element}"
-        operands = [a, *(self.like(a, other) for other in others)]
-        self.declare(f"declare {function}({', '.join(v.type for v in operands)})")
-        return a._replace(name=self.assign(f"call {function}({', '.join(v.typed for v in operands)})"))
+        operands = ", ".join([a.typed, *(self.like(a, other).typed for other in others)])
+        call = f"call {a.type} @llvm.{name}.v{a.lanes}{element}({operands})"  # an intrinsic needs no declaration
+        return Vector(self.assign(call), a.dtype, a.lanes)
+
+
+@lru_cache(maxsize=1024)
+def _literal(value: str | int, dtype: str) -> str:
+    """A float comes in hexadecimal, because as a cache key -0.0 would equal 0.0."""
+    if isinstance(value, str):
+        with np.errstate(over="ignore"):
+            rounded = float(FLOATS[dtype](float.fromhex(value)))
+        text = "0x" + struct.pack(">d", rounded).hex()  # LLVM spells a float as the double equal to it
+    else:
+        text = str(value % (1 << BITS[dtype]))
+    return f"splat ({_IN_REGISTERS[dtype]} {text})"
 
 
 def _alignment(dtype: str) -> int:

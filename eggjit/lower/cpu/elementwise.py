@@ -97,20 +97,6 @@ def _float_sign(b: Builder, x: Vector) -> Vector:
     return b.select(b.compare("one", x, 0), b.intrinsic("copysign", b.like(x, 1), x), x)
 
 
-def _float_extreme(op: str, b: Builder, x: Vector, y: Vector) -> Vector:
-    """IEEE maximum or minimum: NaN wins, and -0 is less than +0."""
-    if "sse2" not in host_features() or x.is_constant or y.is_constant:
-        return b.intrinsic(op, x, y)
-    # x86's instruction returns its second operand for a NaN or two zeros. Asking both ways round and merging
-    # the bits is cheaper than the three blends that LLVM uses.
-    predicate = "ogt" if op == "maximum" else "olt"
-    first, second = (b.bits(b.select(b.compare(predicate, p, q), p, q)) for p, q in ((x, y), (y, x)))
-    if op == "minimum":
-        return b.cast("bitcast", b.binary("or", first, second), x.dtype)
-    nan = b.cast("sext", b.compare("uno", x, y), first.dtype)
-    return b.cast("bitcast", b.binary("or", b.binary("and", first, second), nan), x.dtype)
-
-
 def _integer_pow(b: Builder, x: Vector, exponent: int) -> Vector:
     """Square and multiply, in the order that JAX does."""
     if exponent < 0:
@@ -240,8 +226,8 @@ _FLOAT: dict[str, Emitter] = {
     "mul": _binary("fmul"),
     "div": _binary("fdiv"),
     "fma": _intrinsic("fmuladd"),
-    "maximum": partial(_float_extreme, "maximum"),
-    "minimum": partial(_float_extreme, "minimum"),
+    "maximum": _intrinsic("maximum"),
+    "minimum": _intrinsic("minimum"),
     "integer_pow": _integer_pow,
 }
 

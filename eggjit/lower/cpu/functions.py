@@ -262,6 +262,7 @@ def _erfc(x: Real) -> Real:
 
 
 def _rsqrt(x: Real) -> Real:
+    """The divider works beside the multipliers, so in a real loop an estimate and a Newton step are no faster."""
     return x.lift(1) / x.call("sqrt")
 
 

@@ -1,5 +1,5 @@
 ; Runs a kernel's tasks on XLA's thread pool. Compiled once a process; runtime.py appends
-; @start_flushing and @set_float_mode for the host's architecture.
+; @start_flushing, @set_float_mode and @pause for the host's architecture.
 
 ; The parts of xla/ffi/api/c_api.h that are read here. Most structs start with their size and an extension.
 %Version = type { i64, ptr, i32, i32 }                      ; major, minor
@@ -30,8 +30,6 @@
 declare ptr @calloc(i64, i64)
 declare void @free(ptr)
 declare i32 @sched_yield()
-declare i64 @llvm.smin.i64(i64, i64)
-declare ptr @llvm.ptrmask.p0.i64(ptr, i64)
 
 ; The body of every kernel's FFI handler. XLA also calls a handler once to ask for its metadata.
 define ptr @handle(ptr %frame, ptr %kernel) nounwind {
@@ -209,13 +207,14 @@ entry:
   %finished.at = getelementptr %Job, ptr %job, i64 0, i32 4
   br label %test
 test:
-  %spins = phi i64 [0, %entry], [%spins.next, %wait], [0, %yield]
+  %spins = phi i64 [0, %entry], [%spins.next, %wait], [%spins, %yield]
   %finished = load atomic i64, ptr %finished.at acquire, align 8
   %all = icmp eq i64 %finished, %tasks
   br i1 %all, label %done, label %wait
 wait:
+  call void @pause()
   %spins.next = add i64 %spins, 1
-  %patient = icmp slt i64 %spins, 50000
+  %patient = icmp slt i64 %spins, 500
   br i1 %patient, label %test, label %yield
 yield:
   call i32 @sched_yield()

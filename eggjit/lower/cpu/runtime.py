@@ -23,7 +23,7 @@ define ptr @handler(ptr %frame) nounwind {
 """
 
 # Every worker flushes subnormals, whatever mode its thread was in, so a result does not depend on who ran it.
-_FLUSHING = {
+_BY_ARCHITECTURE = {
     "x86_64": """
 define internal i64 @start_flushing() nounwind {
   %slot = alloca i32
@@ -40,6 +40,10 @@ define internal void @set_float_mode(i64 %mode) nounwind {
   call void @llvm.x86.sse.ldmxcsr(ptr %slot)
   ret void
 }
+define internal void @pause() nounwind {
+  call void @llvm.x86.sse2.pause()
+  ret void
+}
 """,
     "aarch64": """
 define internal i64 @start_flushing() nounwind {
@@ -52,6 +56,10 @@ define internal void @set_float_mode(i64 %mode) nounwind {
   call void @llvm.aarch64.set.fpcr(i64 %mode)
   ret void
 }
+define internal void @pause() nounwind {
+  call void @llvm.aarch64.isb(i32 15)
+  ret void
+}
 """,
 }
 
@@ -61,9 +69,7 @@ _lock = threading.Lock()  # held around the cached compilers below, so that two 
 @cache
 def host_features() -> frozenset[str]:
     """LLVM's names for the instruction sets at hand."""
-    if _architecture(llvm.get_process_triple()) == "aarch64":
-        return frozenset({"neon"})  # always there; the CPU's name implies the rest
-    return frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
+    return frozenset(flag[1:] for flag in _host_flags().split(",") if flag.startswith("+"))
 
 
 def host_vector_bytes() -> int:
@@ -123,13 +129,13 @@ def assembly(module: str, triple: str, cpu: str, features: str) -> str:
 
 def runtime_source(triple: str) -> str:
     """runtime.ll, completed for an architecture and for the FFI version of the installed jaxlib."""
-    if (architecture := _architecture(triple)) not in _FLUSHING:
+    if (architecture := _architecture(triple)) not in _BY_ARCHITECTURE:
         raise ValueError(f'CPU kernels need x86-64 or AArch64, not {triple}. Pass kernels="never".')
     header = Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h").read_text(encoding="utf-8-sig")
     source = Path(__file__).with_suffix(".ll").read_text(encoding="utf-8-sig")
     for name, number in re.findall(r"#define XLA_FFI_(API_MAJOR|API_MINOR) (\d+)", header):
         source = source.replace(name, number)
-    return source + _FLUSHING[architecture]
+    return source + _BY_ARCHITECTURE[architecture]
 
 
 @cache
@@ -154,8 +160,7 @@ def _runtime() -> llvm.ResourceTracker:
 
 def _link(name: str, source: str, library: llvm.JITLibraryBuilder, effort: int) -> llvm.ResourceTracker:
     """Compile into executable memory. It lasts as long as the result does, and XLA never forgets a target."""
-    features = ",".join(f"+{feature}" for feature in sorted(host_features()))
-    machine = _machine(llvm.get_process_triple(), llvm.get_host_cpu_name(), features, effort)
+    machine = _machine(llvm.get_process_triple(), llvm.get_host_cpu_name(), _host_flags(), effort)
     code = machine.emit_object(_optimize(source, machine))
     return library.add_object_img(code).add_current_process().link(_loader(), name)
 
@@ -185,6 +190,13 @@ def _optimize(source: str, machine: llvm.TargetMachine) -> llvm.ModuleRef:
     passes.add_simplify_cfg_pass()
     passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
     return module
+
+
+@cache
+def _host_flags() -> str:
+    if _architecture(llvm.get_process_triple()) == "aarch64":
+        return "+neon"  # always there, and all that these kernels use
+    return llvm.get_host_cpu_features().flatten()
 
 
 def _architecture(triple: str) -> str:

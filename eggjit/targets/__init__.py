@@ -1,0 +1,79 @@
+"""Target profiles: what the cost model knows of a machine. docs/targets.md describes the TOML format."""
+
+import dataclasses
+import tomllib
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from eggjit.diagnostics import Place, error, read_text, suggest
+
+SHIPPED = {path.stem: path for path in sorted(Path(__file__).parent.glob("*.toml"))}
+
+
+class Space(NamedTuple):
+    name: str
+    bytes: float  # for each core
+    bandwidth: float  # bytes a second, for all cores together
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    platform: str  # JAX's name for it
+    rules: str  # the file that places values in its spaces
+    cores: float
+    launch: float  # seconds to start an op
+    map_rate: float  # simple float32 operations a second, in a generated kernel
+    xla_map_rate: float  # the same in XLA's own loops
+    matmul_rate: float  # float32 flops a second, in XLA's library
+    half_matmul_rate: float  # the same for 16-bit floats
+    xla_fuses_reductions: bool  # whether XLA computes a reduction's operand without storing it
+    spaces: tuple[Space, ...]  # main memory first, then from far to near
+
+    def space(self, name: str) -> Space | None:
+        return next((space for space in self.spaces if space.name == name), None)
+
+    def traffic(self, size: float) -> float:
+        """Seconds to read or write an array of `size` bytes that passes between ops."""
+        cache = self.space("last_level")
+        return size / (cache if cache and size <= cache.bytes * self.cores else self.spaces[0]).bandwidth
+
+
+def load_target(target: "str | Path | Target") -> Target:
+    """A shipped profile by name, or a TOML file."""
+    if isinstance(target, Target):
+        return target
+    if target not in SHIPPED and Path(target).suffix != ".toml":
+        fix = suggest(str(target), SHIPPED, f"name one of {', '.join(SHIPPED)}, or a .toml file")
+        raise error("T001", f"there is no target `{target}`", fix)
+    path = SHIPPED.get(str(target), Path(target))
+    return parse_target(read_text(path), path)
+
+
+@lru_cache(maxsize=32)
+def parse_target(text: str, path: Path) -> Target:
+    refuse = lambda message: error("T002", message, "see docs/targets.md", Place(str(path), 1))
+    try:
+        table = tomllib.loads(text)
+    except (tomllib.TOMLDecodeError, RecursionError) as problem:
+        raise refuse(f"this is not TOML: {problem}") from None
+
+    def checked(found: Any, fields: dict[str, Any], where: str) -> dict[str, Any]:
+        if not isinstance(found, dict) or found.keys() != fields.keys():
+            raise refuse(f"{where} needs exactly the keys {', '.join(fields)}")
+        for key, kind in fields.items():
+            value = found[key]
+            if not (
+                type(value) in (int, float) and value > 0 if kind is float else type(value) is kind and value != {}
+            ):
+                raise refuse(f"`{key}` must be a {'positive number' if kind is float else kind.__name__}")
+        return found
+
+    fields = {field.name: field.type for field in dataclasses.fields(Target)[1:]} | {"spaces": dict}
+    table = checked(table, fields, "a profile")
+    limits = dict(bytes=float, bandwidth=float)
+    spaces = tuple(Space(name, **checked(row, limits, f"[spaces.{name}]")) for name, row in table["spaces"].items())
+    beside = path.parent / table["rules"]
+    return Target(path.stem, **table | {"spaces": spaces, "rules": str(beside) if beside.is_file() else table["rules"]})
