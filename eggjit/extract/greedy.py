@@ -1,6 +1,6 @@
 """Bottom-up extraction that pays once for a class shared within a term."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from heapq import heapify, heappop, heappush
 
 from eggjit.extract.graph import Graph
@@ -8,9 +8,12 @@ from eggjit.extract.graph import Graph
 # The price of a term, and the classes it pays for, as a bit set. Bit i stands for the ith class to be settled.
 Term = tuple[float, int]
 FREE: Term = (0.0, 0)
+MAX_BITS = 8192  # after this many, what is settled counts as paid for: unbounded sets would be quadratic
+FAVOUR = 1e-9  # the discount that makes a node win ties, rounding included
 
 
 def bits(mask: int) -> Iterable[int]:
+    """The positions of the set bits, highest first."""
     while mask:
         top = mask.bit_length() - 1
         yield top
@@ -58,12 +61,20 @@ def settle(graph: Graph, offers: Mapping[int, float], terms: dict[int, Term], pa
             ready.append((price, node, mask))
     heapify(ready)
     choices = {}
+    recent: list[int] = []
     while ready:
+        if len(paid) >= MAX_BITS:
+            terms.update(dict.fromkeys(recent, FREE))
+            recent.clear()
+            paid.clear()
+            ready = [(offers[node], node, 0) for _, node, _ in ready]
+            heapify(ready)
         price, node, mask = heappop(ready)
         eclass = owner[node]
         if eclass in terms:
             continue
         choices[eclass] = node
+        recent.append(eclass)
         if offers[node]:
             mask |= 1 << len(paid)
             paid.append(offers[node])
@@ -76,21 +87,14 @@ def settle(graph: Graph, offers: Mapping[int, float], terms: dict[int, Term], pa
     return choices
 
 
-def greedy(graph: Graph) -> dict[int, int]:
-    """A node for every class that has an acyclic term, children first."""
-    return settle(graph, dict(enumerate(graph.cost)), {}, [])
+def greedy(graph: Graph, favoured: Iterable[int] = ()) -> dict[int, int]:
+    """A node for every class that has an acyclic term, children first. Favoured nodes win ties."""
+    offers = dict(enumerate(graph.cost))
+    for node in offers.keys() & favoured:
+        offers[node] -= FAVOUR * abs(offers[node])
+    return settle(graph, offers, {}, [])
 
 
-def grounded(graph: Graph) -> list[bool]:
-    """Whether each class has an acyclic term."""
-    missing = [len(children) for children in graph.children]
-    found = [False] * len(graph.members)
-    ready = [node for node, count in enumerate(missing) if not count]
-    for node in ready:
-        if not found[eclass := graph.owner[node]]:
-            found[eclass] = True
-            for parent in graph.parents[eclass]:
-                missing[parent] -= 1
-                if not missing[parent]:
-                    ready.append(parent)
-    return found
+def grounded(graph: Graph) -> Container[int]:
+    """The classes that have an acyclic term."""
+    return settle(graph, dict.fromkeys(range(len(graph.owner)), 0.0), {}, [])

@@ -1,4 +1,9 @@
-"""Price the other nodes of one live class, with the rest of the selection held fixed."""
+"""Price the other nodes of one live class, with the rest of the selection held fixed.
+
+Under an alternative lie three kinds of class. One that stays live anyway is free. A dead one needs a node, which a
+small greedy extraction picks. One in the cone, which only the present node keeps alive, costs what dropping it would
+save. Every walk is cut short, so a price is an estimate that takes bounded work; `Selection` decides.
+"""
 
 from collections.abc import Set
 from typing import NamedTuple
@@ -7,20 +12,24 @@ from eggjit.extract.greedy import FREE, Term, bits, join, settle
 from eggjit.extract.selection import Selection
 
 MAX_DEPTH = 48  # of the new classes under an alternative
-MAX_NODES = 4000  # considered for one class
+MAX_NODES = 4000  # considered for one class; with the cone, well under greedy.MAX_BITS
 FRESH_DEPTH = 2  # deeper classes reuse the node found best before, which keeps a sweep over the graph linear
 MAX_CONE = 96  # live classes counted as dying with the present node
 CONE_SLACK = 2  # how far the cone runs on below a class that an alternative uses
 
 
 class Option(NamedTuple):
+    """One other node that the class could take."""
+
     regret: float  # estimated cost of switching, negative for a saving
     node: int
-    mask: int
+    mask: int  # the classes it pays for: those of the cone in the low bits, then the new ones
     unsure: bool  # it drops a part of the cone whose end was not seen, so it may save more
 
 
 class Repair(NamedTuple):
+    """The options of one class. They hold until the selection next changes."""
+
     options: list[Option]  # cheapest first
     seen: Set[int]  # the classes that the prices depend on
     choices: dict[int, int]  # for the classes under the options that are new or rank too high, children first
@@ -66,6 +75,7 @@ class Repairer:
         return Repair(options, seen, choices, terms, first_new_bit, new) if options else None
 
     def apply(self, eclass: int, repair: Repair, option: Option) -> None:
+        """Switch to an option, with the part of the repair's choices that it reaches. The edit stays pending."""
         children = self.graph.children
         needed = set(children[option.node])
         plan = []
@@ -92,7 +102,7 @@ class Repairer:
                     continue
                 seen.add(child)
                 if refs[child]:
-                    if rank[child] <= rank[eclass]:
+                    if rank[child] <= rank[eclass]:  # so it cannot depend on `eclass`
                         frontier.append(child)
                     elif allowed(children[node := chosen[child]]):
                         # It may depend on `eclass`. If so it is never settled, and no cycle comes of it.
@@ -118,7 +128,7 @@ class Repairer:
         children, cost = self.graph.children, self.graph.cost
         chosen, refs = self.selection.node, self.selection.refs
         dropped: dict[int, int] = {}
-        cone = [(eclass, MAX_CONE)]
+        cone = [(eclass, MAX_CONE)]  # a class, and how many more levels to walk below it
         cut = set()
         for above, slack in cone:
             if not slack or len(cone) > MAX_CONE:
@@ -131,7 +141,7 @@ class Repairer:
         self.work += len(cone)
         paid: list[float] = []
         cut_bits = 0
-        for dying, _ in cone[:0:-1]:
+        for dying, _ in reversed(cone[1:]):  # children first
             node = chosen[dying]
             price, mask = join(cost[node], [child for child in children[node] if child in terms], terms, paid)
             bit = 1 << len(paid)

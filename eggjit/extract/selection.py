@@ -11,6 +11,9 @@ TIE = 1e-12  # a relative saving below this is rounding
 
 
 class Selection:
+    """Reference counts give the exact cost of an edit from the classes it touches. Ranks rule out most cycles
+    without a walk. Edits stay pending until `commit_if_cheaper`, so several can be judged as one move."""
+
     def __init__(self, graph: Graph, choices: Mapping[int, int]) -> None:
         size = len(graph.members)
         self.graph = graph
@@ -34,6 +37,7 @@ class Selection:
         return {eclass: node for eclass, node in enumerate(self.node) if self.refs[eclass]}
 
     def users(self, eclass: int) -> list[int]:
+        """The live classes whose chosen node uses `eclass`, once for each use."""
         owner, chosen, refs = self.graph.owner, self.node, self.refs
         return [user for node in self.graph.parents[eclass] if chosen[user := owner[node]] == node and refs[user]]
 
@@ -60,6 +64,7 @@ class Selection:
         return max(map(self.rank.__getitem__, self.graph.children[node]), default=0) + 1
 
     def _count(self, classes: tuple[int, ...], step: int) -> None:
+        """Add or remove a reference to each class, and go on below those that come to life or die."""
         refs, trail = self.refs, self.trail
         stack = list(classes)
         while stack:
@@ -73,6 +78,7 @@ class Selection:
                 stack += self.graph.children[node]
 
     def _lift(self, eclass: int) -> None:
+        """Raise a class above its new children, and its users above it in turn."""
         queue = [(self.rank[eclass], eclass)]
         while queue:
             _, eclass = heappop(queue)
@@ -87,7 +93,7 @@ class Selection:
         """Keep the edits if they save anything, and return the classes whose node or count they changed. Otherwise
         undo them and return nothing."""
         if math.fsum(self.spent) >= -TIE * sum(map(abs, self.spent)):
-            self.undo()
+            self._undo()
             return []
         before = {
             (table is self.refs, eclass): old for table, eclass, old in self.trail[::-1] if table is not self.rank
@@ -96,7 +102,7 @@ class Selection:
         self.spent.clear()
         return [eclass for (count, eclass), old in before.items() if old != (self.refs if count else self.node)[eclass]]
 
-    def undo(self) -> None:
+    def _undo(self) -> None:
         for table, eclass, old in reversed(self.trail):
             table[eclass] = old
         self.trail.clear()

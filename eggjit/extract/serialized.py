@@ -2,10 +2,13 @@
 
 import gzip
 import json
+import reprlib
 import zlib
+from collections import Counter
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from eggjit.diagnostics import EggjitError, Place, error
 from eggjit.extract.graph import Graph, total_cost
 from eggjit.extract.greedy import grounded
 from eggjit.extract.search import extract
@@ -13,6 +16,17 @@ from eggjit.extract.search import extract
 MAX_BYTES = 256 << 20  # after decompression
 MAX_COST = 1e300  # sums stay finite
 FORMAT = '{"nodes": {ID: {"eclass": CLASS, "children": [ID], "cost": NUMBER}}, "root_eclasses": [CLASS]}'
+
+# Names and values come from the file: keep them short, and their control characters escaped.
+_shortener = reprlib.Repr()
+_shortener.maxstring = 80
+_show = _shortener.repr
+
+
+class Named(NamedTuple):
+    graph: Graph
+    classes: list[str]
+    nodes: list[str]
 
 
 def extract_file(path: str | Path, exact: bool = False, seconds: float = 10) -> dict[str, Any]:
@@ -29,75 +43,82 @@ def extract_file(path: str | Path, exact: bool = False, seconds: float = 10) -> 
     return {"cost": total_cost(graph, choices), "choices": named, **extra}
 
 
-def load(path: str | Path) -> tuple[Graph, list[str], list[str]]:
-    """A graph, with the names of its classes and of its nodes. Raises ValueError for a file that is not one."""
-    try:
-        return _convert(_read(path))
-    except ValueError as error:
-        raise ValueError(f"{path}: {error}") from None
+def load(path: str | Path) -> Named:
+    """The graph in a file, checked to have a selection, with the names of its classes and nodes."""
+    document = _parse(_read(path), path)
 
+    def malformed(message: str, fix: str) -> EggjitError:
+        return error("X002", f"{path}: {message}", fix)
 
-def _read(path: str | Path) -> Any:
-    try:
-        with open(path, "rb") as file:
-            data = (gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file).read(MAX_BYTES + 1)
-    except (OSError, EOFError, zlib.error) as error:
-        raise ValueError(f"cannot be read: {getattr(error, 'strerror', None) or error}") from None
-    if len(data) > MAX_BYTES:
-        raise ValueError(f"holds more than {MAX_BYTES >> 20} MiB of JSON; serialize a smaller e-graph")
-    try:
-        return json.loads(data.decode("utf-8-sig"))
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"is not UTF-8 JSON ({error}); expected {FORMAT}") from None
+    def resolve(names: Any, table: dict[str, int], kind: str, node: str | None = None) -> tuple[int, ...]:
+        if isinstance(names, list) and all(isinstance(name, str) and name in table for name in names):
+            return tuple([table[name] for name in names])
+        field = '"root_eclasses"' if node is None else f'"children" of node {_show(node)}'
+        if not isinstance(names, list):
+            raise malformed(f"{field} is {_show(names)}", f"give a list of {kind} ids")
+        unknown = next(name for name in names if not isinstance(name, str) or name not in table)
+        raise malformed(f"{field} has {_show(unknown)}, which names no {kind}", f"give {kind} ids, as strings")
 
-
-def _convert(document: Any) -> tuple[Graph, list[str], list[str]]:
     if not isinstance(document, dict) or not isinstance(nodes := document.get("nodes"), dict):
-        raise ValueError(f'has no "nodes" object; expected {FORMAT}')
+        raise malformed('there is no "nodes" object', f"write {FORMAT}")
     classes: dict[str, int] = {}
     class_of = {}
     for name, node in nodes.items():
         if not isinstance(node, dict) or not isinstance(node.get("eclass"), str):
-            raise ValueError(f'node {name!r} must be an object with a string "eclass"')
+            raise malformed(f"node {_show(name)} has no class", 'make it an object with a string "eclass"')
         class_of[name] = classes.setdefault(node["eclass"], len(classes))
 
-    owner, children, costs, names = [], [], [], []
+    owner, children, costs = [], [], []
     for name, node in nodes.items():
         cost, subsumed = node.get("cost", 1), node.get("subsumed", False)
         if type(cost) not in (int, float) or not abs(cost) <= MAX_COST:
-            raise ValueError(f"node {name!r} has cost {cost!r}; give a number within ±{MAX_COST}")
+            raise malformed(f"node {_show(name)} has cost {_show(cost)}", f"give a number within ±{MAX_COST}")
         if not isinstance(subsumed, bool):
-            raise ValueError(f'node {name!r} has "subsumed": {subsumed!r}; give true or false')
-        below = _resolve(node.get("children", []), class_of, f'"children" of node {name!r}', "node")
-        if not subsumed:  # a subsumed node still names its class, but may not be chosen
-            owner.append(class_of[name])
-            children.append(below)
-            costs.append(float(cost))
-            names.append(name)
-    roots = _resolve(document.get("root_eclasses", []), classes, '"root_eclasses"', "class")
+            raise malformed(f'node {_show(name)} has "subsumed": {_show(subsumed)}', "give true or false")
+        below = resolve(node.get("children", []), class_of, "node", name)
+        owner.append(class_of[name])
+        # A subsumed node still names its class, but may not be chosen: no selection has a node that needs itself.
+        children.append((class_of[name],) if subsumed else below)
+        costs.append(float(cost))
+    roots = resolve(document.get("root_eclasses", []), classes, "class")
     if not roots:
-        raise ValueError('has no roots; list the classes to extract in "root_eclasses"')
+        raise error("X003", f"{path} has no roots", 'list the classes to extract in "root_eclasses"')
 
-    # A class whose nodes are all subsumed gets one that needs itself, which no selection can use.
-    for eclass in sorted(set(classes.values()) - set(owner)):
-        owner.append(eclass)
-        children.append((eclass,))
-        costs.append(0.0)
-    graph, class_names = Graph(owner, children, costs, roots), list(classes)
-    possible = grounded(graph)
+    named = Named(Graph(owner, children, costs, roots), list(classes), list(nodes))
+    possible = grounded(named.graph)
     for root in roots:
-        if not possible[root]:
-            raise ValueError(
-                f"no acyclic selection exists: every term of root {class_names[root]!r} has a cycle or a subsumed node"
-            )
-    return graph, class_names, names
+        if root not in possible:
+            message = f"{path}: every term of root {_show(named.classes[root])} has a cycle or a subsumed node"
+            raise error("X004", message, "serialize the whole e-graph, leaves included")
+    return named
 
 
-def _resolve(names: Any, table: dict[str, int], place: str, kind: str) -> tuple[int, ...]:
-    if not isinstance(names, list):
-        raise ValueError(f"{place} must be a list of {kind} ids")
+def _read(path: str | Path) -> bytes:
     try:
-        return tuple([table[name] for name in names])
-    except (KeyError, TypeError):
-        unknown = next(name for name in names if not isinstance(name, str) or name not in table)
-        raise ValueError(f"{place} has {unknown!r}, which names no {kind}") from None
+        with open(path, "rb") as file:
+            data = (gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file).read(MAX_BYTES + 1)
+    except (EOFError, zlib.error, gzip.BadGzipFile) as problem:
+        raise error("F001", f"cannot decompress {path}: {problem}", "copy or compress the file again") from None
+    except (OSError, ValueError) as problem:
+        raise error("F001", f"cannot read {path}: {problem}", "check the path") from None
+    if len(data) > MAX_BYTES:
+        raise error("F003", f"{path} holds over {MAX_BYTES >> 20} MiB of JSON", "serialize a smaller e-graph")
+    return data
+
+
+def _parse(data: bytes, path: str | Path) -> Any:
+    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if len(found := dict(pairs)) < len(pairs):  # or a node would silently replace another
+            [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
+            raise ValueError(f"the key {_show(key)} is repeated")
+        return found
+
+    try:
+        return json.loads(data, object_pairs_hook=unique)  # it reads UTF-8, -16 and -32, with or without a BOM
+    except UnicodeDecodeError:
+        raise error("F002", f"{path} is not UTF-8 text", "save it as UTF-8") from None
+    except json.JSONDecodeError as problem:
+        place = Place(str(path), problem.lineno, problem.colno - 1)
+        raise error("X001", f"not JSON: {problem.msg}", f"write {FORMAT}", place) from None
+    except (ValueError, RecursionError) as problem:
+        raise error("X001", f"{path} is not usable JSON: {problem}", f"write {FORMAT}") from None
