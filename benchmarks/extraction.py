@@ -36,7 +36,7 @@ def plain(graph: Graph, seconds: float) -> Solution:
     highs.changeColsIntegrality(size, np.arange(size), np.ones(size, np.uint8))
     highs.changeColsCost(nodes, np.arange(nodes), np.array(graph.cost))
     for eclass, members in enumerate(graph.members):
-        highs.addRow(0, 0, len(members) + 1, [*members, nodes + eclass], [1] * len(members) + [-1])
+        highs.addRow(0, 0, len(members) + 1, [*members, nodes + eclass], [1.0] * len(members) + [-1.0])
     for node, children in enumerate(graph.children):
         if graph.owner[node] in children:
             highs.changeColBounds(node, 0, 0)

@@ -10,9 +10,11 @@ import pytest
 
 from eggjit.diagnostics import EggjitError
 from eggjit.extract import exact, serialized
-from eggjit.extract.exact import Solver, avoided_landmark, extract_exact, lm_cut
+from eggjit.extract.exact import Solver, extract_exact
 from eggjit.extract.graph import Graph, reachable, total_cost
 from eggjit.extract.greedy import greedy
+from eggjit.extract.landmarks import avoided_landmark, lm_cut
+from eggjit.extract.milp import Milp
 from eggjit.extract.search import Search, extract
 from eggjit.extract.serialized import extract_file
 
@@ -228,8 +230,7 @@ def test_reductions_and_cuts_keep_the_optimum_of_branching_alone(costs):
         graph, start = random_graph(random.Random(seed), 25, costs)
         sets = Graph(graph.owner, [tuple(set(children)) for children in graph.children], graph.cost, graph.roots)
         solver = Solver(sets, start, math.inf)
-        solver._build()
-        solver._branch()
+        solver._branch(Milp(sets, solver.magnitude, math.inf))
         assert extract_exact(graph, math.inf)[1:] == (solver.cost, 0)
 
 

@@ -119,6 +119,7 @@ def _parse(data: bytes, path: str | Path) -> Any:
         raise error("F002", f"{path} is not UTF-8 text", "save it as UTF-8") from None
     except json.JSONDecodeError as problem:
         place = Place(str(path), problem.lineno, problem.colno - 1)
-        raise error("X001", f"not JSON: {problem.msg}", f"write {FORMAT}", place) from None
+        fix = f"write one JSON object, with no comments, trailing commas or text around it: {FORMAT}"
+        raise error("X001", f"not JSON: {problem.msg}", fix, place) from None
     except (ValueError, RecursionError) as problem:
         raise error("X001", f"{path} is not usable JSON: {problem}", f"write {FORMAT}") from None
