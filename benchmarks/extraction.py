@@ -18,6 +18,8 @@ from eggjit.extract.serialized import load
 
 ROUNDING = 1e-6  # costs.tsv has six decimals
 
+Row = dict[str, str]  # of costs.tsv
+
 
 def default(graph: Graph, seconds: float) -> Solution:
     choices = extract(graph)
@@ -59,11 +61,23 @@ def plain(graph: Graph, seconds: float) -> Solution:
     return Solution({}, math.inf, math.inf)
 
 
+def summary(solutions: list[Solution], rows: list[Row]) -> str:
+    solved = [(solution.cost, row) for solution, row in zip(solutions, rows) if solution.choices]
+    ratios = [cost / best for cost, row in solved if cost > 0 and (best := float(row["best_known"])) > 0]
+    return (
+        f"{len(solved)} solved, {sum(solution.gap == 0 for solution in solutions)} proved optimal, "
+        f"{sum(cost > float(row['greedy']) + ROUNDING for cost, row in solved)} worse than greedy, "
+        f"{sum(cost > float(row['best_known']) + ROUNDING for cost, row in solved)} worse and "
+        f"{sum(cost < float(row['best_known']) - ROUNDING for cost, row in solved)} better than best_known, "
+        f"{geometric_mean(ratios) if ratios else math.nan:.4f} of it in geometric mean"
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="holds costs.tsv and the files that it lists")
     parser.add_argument("--seconds", type=float, default=10, help="the time limit for each graph (default: 10)")
-    parser.add_argument("--plain", action="store_true", help="also run the plain HiGHS program, which takes minutes")
+    parser.add_argument("--no-plain", action="store_true", help="skip the plain HiGHS program, which takes minutes")
     parser.add_argument("--only", default="", metavar="TEXT", help="only the files with TEXT in their names")
     options = parser.parse_args()
     if not (table := options.folder / "costs.tsv").is_file():
@@ -73,8 +87,9 @@ def main() -> None:
     if not rows:
         parser.error(f"{table} lists no such file")
 
-    extractors = {"default": default, "exact": extract_exact} | ({"plain": plain} if options.plain else {})
-    results: dict[str, list[tuple[Solution, float]]] = {name: [] for name in extractors}
+    extractors = {"default": default, "exact": extract_exact} | ({} if options.no_plain else {"plain": plain})
+    solutions: dict[str, list[Solution]] = {name: [] for name in extractors}
+    spent = dict.fromkeys(extractors, 0.0)
     print(f"{'file':44}{'greedy':>10}{'best_known':>11}", *(f"|{name:>10}{'gap':>8}{'s':>7}" for name in extractors))
     for row in rows:
         file = row["file"].removesuffix(".json.gz")
@@ -85,23 +100,18 @@ def main() -> None:
             began = time.perf_counter()
             solution = extractor(graph, options.seconds)
             seconds = time.perf_counter() - began
-            results[name].append((solution, seconds))
+            solutions[name].append(solution)
+            spent[name] += seconds
             gap = f"{solution.gap:.2%}" if math.isfinite(solution.gap) else "-"
             line.append(f"|{solution.cost:10.7g}{gap:>8}{seconds:7.2f}")
         print(*line, flush=True)
 
-    print(f"\n{len(rows)} graphs; costs.tsv lists {sum(float(row['ilp_s']) for row in rows):.1f} s of ilp_s")
-    for name, runs in results.items():
-        solved = [(solution.cost, row) for (solution, _), row in zip(runs, rows) if solution.choices]
-        ratios = [cost / float(row["best_known"]) for cost, row in solved]
-        print(
-            f"{name}: {sum(seconds for _, seconds in runs):.1f} s, {len(solved)} solved,",
-            f"{sum(solution.gap == 0 for solution, _ in runs)} proved optimal,",
-            f"{sum(cost > float(row['greedy']) + ROUNDING for cost, row in solved)} worse than greedy,",
-            f"{sum(cost > float(row['best_known']) + ROUNDING for cost, row in solved)} worse and",
-            f"{sum(cost < float(row['best_known']) - ROUNDING for cost, row in solved)} better than best_known,",
-            f"{geometric_mean(ratios) if ratios else math.nan:.4f} of it in geometric mean",
-        )
+    listed = sum(float(row["ilp_s"]) for row in rows)
+    print(f"\n{len(rows)} graphs; costs.tsv lists {listed:.1f} s of ilp_s")
+    for name in extractors:
+        print(f"{name}: {spent[name]:.1f} s, {summary(solutions[name], rows)}")
+    if "plain" in spent:
+        print(f"exact takes {spent['exact'] / spent['plain']:.2f} of the plain program's time")
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from eggjit.diagnostics import EggjitError
 from eggjit.extract import exact, serialized
 from eggjit.extract.exact import Solver, extract_exact
 from eggjit.extract.graph import Graph, reachable, total_cost
-from eggjit.extract.greedy import greedy
+from eggjit.extract.greedy import MAX_BITS, greedy
 from eggjit.extract.landmarks import avoided_landmark, lm_cut
 from eggjit.extract.milp import Milp
 from eggjit.extract.search import Search, extract
@@ -172,6 +172,22 @@ def test_users_adopt_a_new_shared_class_if_that_saves(users, best):
     builder = Builder()
     shared = builder.new(3.0, builder.new(2.0))
     assert builder.extracted_cost(*(builder.also(builder.new(3.0), 1.0, shared) for _ in range(users))) == best
+
+
+def test_users_adopt_two_new_classes_at_once():
+    builder = Builder()
+    first, second = builder.new(4.0), builder.new(4.0)
+    assert builder.extracted_cost(*(builder.also(builder.new(6.0), 1.0, first, second) for _ in range(3))) == 11
+
+
+@pytest.mark.parametrize("cost", [1.0, 1e6])
+def test_a_node_may_have_more_children_than_a_bit_set_holds(cost):
+    builder = Builder()
+    leaves = [builder.new(1.0) for _ in range(MAX_BITS + 100)]
+    new = builder.new(cost)
+    overlapping = builder.new(1.0, new, *leaves[:2]), builder.new(1.0, new, *leaves[1:3])
+    root = builder.also(builder.new(1.0, *leaves), 1.0, *overlapping)
+    assert builder.extracted_cost(root) == min(len(leaves) + 1, cost + 6)
 
 
 @pytest.mark.parametrize("costs", [(0, 1, 1, 2, 3, 5, 8), NEGATIVE])

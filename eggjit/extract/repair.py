@@ -12,7 +12,7 @@ from eggjit.extract.greedy import FREE, Term, bits, join, settle
 from eggjit.extract.selection import Selection
 
 MAX_DEPTH = 48  # of the new classes under an alternative
-MAX_NODES = 4000  # considered for one class; with the cone, well under greedy.MAX_BITS
+MAX_NODES = 8000  # considered for one class; with MAX_CONE, under greedy.MAX_BITS, so that no bit is reused
 FRESH_DEPTH = 2  # deeper classes reuse the node found best before, which keeps a sweep over the graph linear
 MAX_CONE = 96  # live classes counted as dying with the present node
 CONE_SLACK = 2  # how far the cone runs on below a class that an alternative uses
@@ -131,10 +131,10 @@ class Repairer:
         cone = [(eclass, MAX_CONE)]  # a class, and how many more levels to walk below it
         cut = set()
         for above, slack in cone:
-            if not slack or len(cone) > MAX_CONE:
-                cut.add(above)
-                continue
             for child in children[chosen[above]]:
+                if not slack or len(cone) > MAX_CONE:
+                    cut.add(above)
+                    break
                 dropped[child] = count = dropped.get(child, 0) + 1
                 if count == refs[child] and (children[node := chosen[child]] or cost[node]):
                     cone.append((child, CONE_SLACK if child in terms else slack - 1))
@@ -147,6 +147,6 @@ class Repairer:
             bit = 1 << len(paid)
             terms[dying] = price, mask | bit
             paid.append(cost[node])
-            if dying in cut and children[node]:
+            if dying in cut:
                 cut_bits |= bit
         return paid, cut_bits

@@ -18,6 +18,7 @@ from eggjit.extract.selection import TIE, Selection
 MAX_TRIES = 3  # of one class's options; their prices are estimates, so the first may not be the one that saves
 MAX_USERS = 24  # classes that one joint move may touch
 MAX_LAYERS = 4  # between an evicted class and the classes that switch
+MIN_BID = 0.5  # of a new class's cost; bids run low, since the bidders often share other new classes too
 # The budget counts nodes visited, not seconds, so that the result is the same on every machine.
 WORK_PER_NODE = 30
 MIN_WORK = 50_000
@@ -64,7 +65,7 @@ class Search:
                         self._improve(eclass)
             bids, self.bids = self.bids, defaultdict(dict)
             for shared, users in bids.items():
-                if len(users) > 1 and sum(users.values()) > self.asking[shared] and self._has_budget():
+                if len(users) > 1 and sum(users.values()) > MIN_BID * self.asking[shared] and self._has_budget():
                     self._adopt(shared, users)
             for eclass in self._upward(self._evictable(swept)):
                 if self._has_budget():
