@@ -140,7 +140,8 @@ def test_integer_pow_rounds_each_product(dtype):
     x = np.linspace(1, 7, 50).astype(NUMPY[dtype])
     square, one = x * x, np.ones_like(x)
     expected = {0: one, 1: x, 2: square, 5: x * (square * square)} | ({-3: one / (x * square)} if "f" in dtype else {})
-    for n, actual in zip(expected, run(lambda b, x: [apply(b, "integer_pow", x, attrs=(n,)) for n in expected], x)):
+    results = run(lambda b, x: [apply(b, "integer_pow", x, attrs=(n,)) for n in expected], x)
+    for n, actual in zip(expected, results):
         assert_same(actual, expected[n], n)
 
 
@@ -148,8 +149,7 @@ def test_integer_pow_rounds_each_product(dtype):
 def test_pow(dtype):
     x, y = pairs(dtype)
     limits = np.finfo(x.dtype)
-    x, y = (np.where(abs(z) < limits.tiny, np.copysign(0, z), z).astype(z.dtype) for z in (x, y))  # kernels flush
-    expected = np.power(x.astype(np.longdouble), y).astype(x.dtype)
+    expected = np.power(x.astype(np.float64), y).astype(x.dtype)
     np.testing.assert_allclose(run_op("pow", x, y), expected, rtol=limits.eps, atol=limits.tiny)
 
 
@@ -158,7 +158,8 @@ def test_fold(lanes):
     x = np.random.default_rng(lanes).integers(1, 1 << 20, lanes * 4, np.int32)
     ops = {"add": np.add, "mul": np.multiply, "maximum": np.maximum, "minimum": np.minimum}
     ops |= {"bit_and": np.bitwise_and, "bit_or": np.bitwise_or}
-    for op, actual in zip(ops, run(lambda b, x: [fold(b, op, x) for op in ops], x, lanes=lanes)):
+    results = run(lambda b, x: [fold(b, op, x) for op in ops], x, lanes=lanes)
+    for op, actual in zip(ops, results):
         assert_same(actual[::lanes], ops[op].reduce(x.reshape(-1, lanes), axis=1, dtype=np.int32), op)
 
 

@@ -5,9 +5,10 @@ point of its other axes, in any order, and there makes its stores, one after ano
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from eggjit.ir import OPS, Type
@@ -68,7 +69,7 @@ Index = tuple[Position, ...]
 
 
 class Store(NamedTuple):
-    """With `combine`, the value is folded by that op over the stage's reduced axes, then rounded to the buffer's type."""
+    """With `combine`, that op folds the value over the stage's reduced axes. It is rounded to the buffer's type."""
 
     buffer: Buffer
     index: Index
@@ -123,7 +124,7 @@ class Schedule(NamedTuple):
     unit: str = "vector"
 
 
-def cone(roots: Iterable[Value]) -> list[Value]:
+def cone(roots: Iterable[Value], operands: Callable[[Value], Sequence[Value]] = attrgetter("args")) -> list[Value]:
     """The values and all that they are made from, operands first."""
     done: dict[Value, None] = {}
     stack = [(root, False) for root in reversed(list(roots))]
@@ -132,7 +133,7 @@ def cone(roots: Iterable[Value]) -> list[Value]:
         if is_ready:
             done[value] = None
         elif value not in done:
-            stack += [(value, True), *((arg, False) for arg in reversed(value.args))]
+            stack += [(value, True), *((arg, False) for arg in reversed(operands(value)))]
     return list(done)
 
 

@@ -1,8 +1,9 @@
 """Writes one kernel as LLVM IR text, in explicit vectors. (Building it with llvmlite.ir takes too long.)"""
 
 import itertools
+import operator
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
 from typing import NamedTuple
@@ -17,6 +18,12 @@ BITS = {"bool": 1} | {dtype: int(dtype.lstrip("iubf")) for dtype in (*SIGNED, *U
 
 _IN_REGISTERS = {dtype: f"i{bits}" for dtype, bits in BITS.items()} | dict.fromkeys(FLOATS, "float") | {"f64": "double"}
 _IN_MEMORY = _IN_REGISTERS | {"bool": "i8", "f16": "half", "bf16": "i16"}
+_MANGLED = {"half": "f16", "float": "f32", "double": "f64"}
+_SCALAR_OPS: dict[str, Callable[[int, int], int]] = dict(
+    add=operator.add, sub=operator.sub, mul=operator.mul, udiv=operator.floordiv, urem=operator.mod, smin=min, smax=max
+)
+
+Scalar = int | str  # an i64, known or in a register
 
 
 class Vector(NamedTuple):
@@ -74,7 +81,7 @@ class Builder:
     # Control flow
 
     @contextmanager
-    def loop(self, start: int | str, stop: int | str, step: int | str = 1) -> Iterator[str]:
+    def loop(self, start: Scalar, stop: Scalar, step: Scalar = 1) -> Iterator[str]:
         """Repeat the body for each i64 in `range(start, stop, step)`. The step is positive."""
         serial = next(self._serial)
         loop, counter = f"loop{serial}", f"%v{serial}"
@@ -104,6 +111,19 @@ class Builder:
         yield
         self._fall_into(f"{block}.end")
 
+    def interleaved(self, jobs: Sequence[Callable[[], Vector]]) -> list[Vector]:
+        """Run independent jobs and deal out their instructions in turn, so that one's latency hides behind another."""
+        body, results, parts = self._body, [], []
+        for job in jobs:
+            self._body = []
+            results.append(job())
+            parts.append(self._body)
+        if not any(line.endswith(":") for part in parts for line in part):
+            parts = [[line for line in turn if line] for turn in itertools.zip_longest(*parts)]
+        self._body = body
+        body.extend(itertools.chain(*parts))
+        return results
+
     def _fall_into(self, label: str) -> None:
         self._body += [f"  br label %{label}", f"{label}:"]
 
@@ -113,7 +133,8 @@ class Builder:
         return Vector(_literal(float(value).hex() if dtype in FLOATS else int(value), dtype), dtype, lanes)
 
     def splat(self, one_lane: Vector, lanes: int) -> Vector:
-        if one_lane.name.startswith("splat"):
+        """A vector that has the lanes already stays as it is."""
+        if one_lane.lanes == lanes or one_lane.name.startswith("splat"):
             return one_lane._replace(lanes=lanes)
         return self.shuffle(one_lane, [0] * lanes)
 
@@ -131,9 +152,13 @@ class Builder:
         name = self.assign(f"shufflevector {a.typed}, {a.type} {second}, <{len(lanes)} x i32> <{mask}>")
         return Vector(name, a.dtype, len(lanes))
 
-    def load(self, pointer: str, dtype: str, lanes: int) -> Vector:
+    def load(self, pointer: str, dtype: str, lanes: int, offsets: Vector | None = None) -> Vector:
+        """Consecutive elements, or those at `offsets`."""
         stored = f"<{lanes} x {_IN_MEMORY[dtype]}>"
-        name = self.assign(f"load {stored}, ptr {pointer}, align {_alignment(dtype)}")
+        if offsets is None:
+            name = self.assign(f"load {stored}, ptr {pointer}, align {_alignment(dtype)}")
+        else:
+            name = self.assign(f"call {stored} @llvm.masked.gather{self._spread(pointer, dtype, offsets, '', stored)}")
         if dtype == "bool":
             return self.compare("ne", Vector(name, "u8", lanes), 0)
         if dtype == "f16":
@@ -143,7 +168,7 @@ class Builder:
             return self.cast("bitcast", self.binary("shl", widened, 16), dtype)
         return Vector(name, dtype, lanes)
 
-    def store(self, pointer: str, value: Vector) -> None:
+    def store(self, pointer: str, value: Vector, offsets: Vector | None = None) -> None:
         stored, name = f"<{value.lanes} x {_IN_MEMORY[value.dtype]}>", value.name
         if value.dtype == "bool":
             name = self.cast("zext", value, "u8").name
@@ -151,7 +176,49 @@ class Builder:
             name = self.assign(f"fptrunc {value.typed} to {stored}")
         if value.dtype == "bf16":
             name = self.cast("trunc", self.binary("lshr", self.bits(value), 16), "u16").name
-        self.emit(f"store {stored} {name}, ptr {pointer}, align {_alignment(value.dtype)}")
+        if offsets is None:
+            self.emit(f"store {stored} {name}, ptr {pointer}, align {_alignment(value.dtype)}")
+        else:
+            self.emit(f"call void @llvm.masked.scatter{self._spread(pointer, value.dtype, offsets, name, stored)}")
+
+    def _spread(self, pointer: str, dtype: str, offsets: Vector, value: str, stored: str) -> str:
+        """The suffix and operands of a scatter of `value`, or of a gather. Newer LLVMs upgrade this older form."""
+        lanes, element = offsets.lanes, _IN_MEMORY[dtype]
+        places = self.assign(f"getelementptr {element}, ptr {pointer}, {offsets.typed}")
+        suffix = f".v{lanes}{_MANGLED.get(element, element)}.v{lanes}p0"
+        operands = [(f"<{lanes} x ptr>", places), ("i32", _alignment(dtype)), (f"<{lanes} x i1>", "splat (i1 1)")]
+        operands = [(stored, value), *operands] if value else [*operands, (stored, "poison")]
+        function = "void @llvm.masked.scatter" if value else f"{stored} @llvm.masked.gather"
+        self.declare(f"declare {function}{suffix}({', '.join(kind for kind, _ in operands)})")
+        return f"{suffix}({', '.join(f'{kind} {name}' for kind, name in operands)})"
+
+    # Positions and addresses
+
+    def scalar(self, op: str, x: Scalar, y: Scalar) -> Scalar:
+        """Arithmetic on positions, done here if both are known. Division is for those that are not negative."""
+        if isinstance(x, int) and isinstance(y, int):
+            return _SCALAR_OPS[op](x, y)
+        if (op, y) in (("add", 0), ("sub", 0), ("mul", 1), ("udiv", 1)):
+            return x
+        if (op, y) in (("mul", 0), ("urem", 1)):
+            return 0
+        if (op, x) == ("add", 0):
+            return y
+        is_call = op in ("smin", "smax")
+        return self.assign(f"call i64 @llvm.{op}.i64(i64 {x}, i64 {y})" if is_call else f"{op} i64 {x}, {y}")
+
+    def advanced(self, pointer: str, dtype: str, count: Scalar) -> str:
+        return self.assign(f"getelementptr {_IN_MEMORY[dtype]}, ptr {pointer}, i64 {count}") if count else pointer
+
+    def spread(self, position: Scalar, lanes: int) -> Vector:
+        """A position, as i32 in every lane."""
+        if isinstance(position, int):
+            return self.constant(position, "i32", lanes)
+        narrow = self.assign(f"trunc i64 {position} to i32")
+        return self.splat(Vector(self.assign(f"bitcast i32 {narrow} to <1 x i32>"), "i32", 1), lanes)
+
+    def ramp(self, start: int, step: int, lanes: int, dtype: str = "i32") -> Vector:
+        return Vector(f"<{', '.join(f'{dtype} {start + step * lane}' for lane in range(lanes))}>", dtype, lanes)
 
     # Single instructions, with LLVM's meaning. `elementwise.apply` has XLA's.
 
@@ -178,7 +245,7 @@ class Builder:
 
     def intrinsic(self, name: str, a: Vector, *others: Operand) -> Vector:
         """Call `llvm.<name>`, whose operands and result all have one type."""
-        element = {"float": "f32", "double": "f64"}.get(_IN_REGISTERS[a.dtype], _IN_REGISTERS[a.dtype])
+        element = _MANGLED.get(_IN_REGISTERS[a.dtype], _IN_REGISTERS[a.dtype])
         operands = ", ".join([a.typed, *(self.like(a, other).typed for other in others)])
         call = f"call {a.type} @llvm.{name}.v{a.lanes}{element}({operands})"  # an intrinsic needs no declaration
         return Vector(self.assign(call), a.dtype, a.lanes)

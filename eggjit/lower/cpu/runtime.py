@@ -107,15 +107,18 @@ def launch(
     return list(call(*args, scratch_bytes=np.int64(share), tasks=np.int64(tasks), workers=np.int64(workers)))[:-1]
 
 
-def run_directly(module: str, arrays: Sequence[np.ndarray], tasks: int, scratch_bytes: int) -> None:
-    """Run every task on this thread, without XLA, in the memory of `arrays`: the arguments, then the results."""
+def run_directly(module: str, arrays: Sequence[np.ndarray], tasks: int, scratch_bytes: int | np.ndarray) -> None:
+    """Run every task on this thread, without XLA, in the memory of `arrays`: the arguments, then the results.
+
+    In place of the scratch's size, the caller may give the scratch itself.
+    """
     if not all(array.flags.c_contiguous for array in arrays):
         raise ValueError("A kernel reads row-major memory. Pass each array through np.ascontiguousarray first.")
     with _lock:
         kernel = _kernel(module)["task"]
         run_in_order = _runtime()["run_in_order"]
     buffers = np.array([array.ctypes.data for array in arrays], np.uintp)
-    space = np.empty(scratch_bytes + _CACHE_LINE, np.uint8)
+    space = np.empty(scratch_bytes + _CACHE_LINE, np.uint8) if isinstance(scratch_bytes, int) else scratch_bytes
     scratch = space[-space.ctypes.data % _CACHE_LINE :]
     signature = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)
     signature(run_in_order)(kernel, buffers.ctypes.data, tasks, scratch.ctypes.data)
