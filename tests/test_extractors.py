@@ -265,6 +265,15 @@ def test_exact_branches_and_adds_up_independent_parts():
     assert extract_exact(vertex_cover(cliques), math.inf)[1:] == (10, 0)
 
 
+def test_slow_landmarks_give_way_to_the_integer_program():
+    builder, root, best = network(1200, random.Random(0))
+    graph = builder.graph(root)
+    sets = Graph(graph.owner, [tuple(set(children)) for children in graph.children], graph.cost, graph.roots)
+    solver = Solver(sets, extract(graph), math.inf)
+    assert 0 < len(solver._lm_cut()) < 10
+    assert 0 < solver.bound < best
+
+
 def test_exact_with_no_time_gives_the_default_selection_and_an_honest_gap():
     graph = vertex_cover(list(itertools.combinations(range(6), 2)))
     choices, cost, gap = extract_exact(graph, 0)

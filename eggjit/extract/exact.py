@@ -15,6 +15,7 @@ from eggjit.extract.presolve import Reduced
 from eggjit.extract.search import extract
 
 TOLERANCE = 1e-7  # a selection this close to the bound, as a share of its part's cost, counts as optimal
+LM_CUT_WORK = 16_000_000  # the most nodes that LM-cut would visit to close the whole gap at its pace so far
 LANDMARKS_PER_ROUND = 10
 PATIENCE = 8  # rounds of cuts that together must close a tenth of the gap
 
@@ -60,12 +61,7 @@ class Solver:
 
     def solve(self) -> float:
         """Improve `best` until it is optimal or time is up. Returns how much cheaper the optimum might still be."""
-        landmarks = []
-        cuts = lm_cut(self.graph, self.random)
-        while self._open() and (cut := next(cuts, None)):
-            share, landmark = cut
-            self.bound += share
-            landmarks.append(landmark)
+        landmarks = self._lm_cut()
         if self._open():
             milp = Milp(self.graph, self.magnitude, self.deadline)
             self._tighten(milp, landmarks)
@@ -77,6 +73,20 @@ class Solver:
 
     def _open(self) -> bool:
         return not self._proved() and time.monotonic() < self.deadline
+
+    def _lm_cut(self) -> list[list[int]]:
+        """Raise the bound by landmarks. Each takes a pass over the graph, so give up if they close the gap slowly."""
+        landmarks = []
+        floor = self.bound
+        cuts = lm_cut(self.graph, self.random)
+        while self._open() and (cut := next(cuts, None)):
+            share, landmark = cut
+            self.bound += share
+            landmarks.append(landmark)
+            closed = (self.bound - floor) / (self.cost - floor)
+            if len(landmarks) * len(self.graph.owner) > closed * LM_CUT_WORK:
+                break
+        return landmarks
 
     def _tighten(self, milp: Milp, landmarks: list[list[int]]) -> None:
         """Add `landmarks` and the cuts that the relaxed solution breaks, for as long as they raise the bound."""
