@@ -24,6 +24,10 @@ class Band(NamedTuple):
     high: int | None
 
 
+class Assumed(float):
+    """A number that holds unless some unknown operand is not finite. It may really be NaN."""
+
+
 def bands(kernel: Kernel) -> dict[Axis, Band]:
     """The axes, other than rows, whose loops may all be cut down to a band.
 
@@ -53,7 +57,7 @@ def comparisons(kernel: Kernel) -> dict[tuple[Axis, Axis], dict[Value, tuple[int
             continue
         args = [forms[arg] for arg in value.args]
         if value.op in ("lt", "le", "gt", "ge", "eq", "ne"):
-            form = plus(*args, -1)
+            form = plus(args[0], args[1], -1)
             offset, axes = form.pop(None, 0), sorted((a for a in form if a), key=lambda a: a in kernel.rows)
             is_distance = [a in kernel.rows for a in axes] == [False, True] and sorted(form.values()) == [-1, 1]
             if is_distance:
@@ -127,23 +131,31 @@ def is_idle(kernel: Kernel, axis: Axis, answers: dict[Value, bool]) -> bool:
 
 def propagated(value: Value, args: list[Any]) -> Any:
     """The value's number, if the numbers among its operands decide it. None stands for any other."""
-    op = value.op
+    op, is_float = value.op, KINDS[value.dtype] == "f"
     if op in ("constant", "index"):
         return value.attrs[0] if op == "constant" else None
     if op == "select":
-        return args[2 - args[0]] if args[0] is not None else args[1] if args[1] == args[2] else None
-    if op == "fma":
-        product = 0 if 0 in args[:2] else None if None in args[:2] else args[0] * args[1]
-        return args[2] if product == 0 else absorbed("add", product, args[2])
-    if None in args or op == "product":
-        return absorbed(op, *args) if len(args) == 2 else None
+        if args[0] is not None:
+            return args[1] if args[0] else args[2]
+        return (Assumed(args[1]) if is_float else args[1]) if args[1] is not None and args[1] == args[2] else None
+    if None in args or op in ("product", "fma"):
+        number = absorbed(op, *args)
+        return Assumed(number) if is_float and number is not None else number
     with np.errstate(all="ignore"):
         operands = [np.asarray(x).astype(DTYPES[arg.dtype]) for x, arg in zip(args, value.args)]
-        return scalar(OPS[op].evaluate(operands, *value.attrs), value.dtype)
+        number = scalar(OPS[op].evaluate(operands, *value.attrs), value.dtype)
+    if not any(isinstance(x, Assumed) for x in args):
+        return number
+    # A test could tell a NaN from the number, and a pole the sign of a zero.
+    return (
+        Assumed(number) if is_float and op != "pow" and (math.isfinite(number) or any(map(math.isinf, args))) else None
+    )
 
 
-def absorbed(op: str, a: Any, b: Any) -> Any:
-    """The result of a binary op where one operand is enough to tell it."""
+def absorbed(op: str, a: Any, b: Any = None, c: Any = None) -> Any:
+    """The result of an op where one operand is enough to tell it."""
+    if op == "fma":
+        return c if 0 in (a, b) else absorbed("add", None if None in (a, b) else a * b, c)
     if op in ("mul", "product", "bit_and"):
         return 0 if 0 in (a, b) else None
     if op == "bit_or":

@@ -2,12 +2,13 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
+from functools import lru_cache, reduce
 from typing import Any
 
 import jax
+from jax import lax
 
-from eggjit.ir import DTYPES, OPS
+from eggjit.ir import DTYPES, OPS, Type
 from eggjit.lower.cpu import runtime, tuning
 from eggjit.lower.cpu.estimate import estimated, layouts
 from eggjit.lower.cpu.tasks import Code, generate
@@ -43,7 +44,9 @@ def ranked(kernel: Kernel, candidates: list[Settings], target: Target) -> list[S
 
 
 def call(kernel: Kernel, settings: Mapping[str, int], operands: Sequence[Any]) -> list[Any]:
-    machine = tuning.Machine(runtime.host_vector_bytes(), runtime.host_vector_registers())
+    machine = tuning.Machine(
+        runtime.host_vector_bytes(), runtime.host_vector_registers(), "neon" in runtime.host_features()
+    )
     code = generated(kernel, checked(kernel, settings), machine)
     slots = code.slots + tuning.BYTE * sum(buffer.type.bytes for buffer in kernel.inputs + kernel.outputs)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -55,10 +58,14 @@ def call(kernel: Kernel, settings: Mapping[str, int], operands: Sequence[Any]) -
         workers=max(min(cores, int(slots / tuning.WORKER_WORK)), 1),
         scratch_bytes=code.scratch_bytes,
     )
-    return [
-        REDUCTIONS[op].lower([x], (0,)).astype(DTYPES[buffer.type.dtype]) if op else x
-        for x, op, buffer in zip(results, code.combines, kernel.outputs)
-    ]
+    return [combined(x, op, y.type) if op else x for x, op, y in zip(results, code.combines, kernel.outputs)]
+
+
+def combined(partials: jax.Array, op: str, kind: Type) -> jax.Array:
+    if len(partials) > tuning.FEW_PARTIALS:
+        return REDUCTIONS[op].lower([partials], (0,)).astype(DTYPES[kind.dtype])
+    slices = (lax.index_in_dim(partials, k, keepdims=False) for k in range(len(partials)))
+    return reduce(lambda x, y: OPS[op].lower([x, y]), slices).astype(DTYPES[kind.dtype])
 
 
 @lru_cache(maxsize=64)

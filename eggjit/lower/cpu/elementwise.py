@@ -45,6 +45,16 @@ def fold(builder: Builder, op: str, vector: Vector) -> Vector:
     return apply(builder, op, total, builder.shuffle(vector, [2 * half])) if vector.lanes % 2 else total
 
 
+def running_extreme(b: Builder, op: str, x: Vector, best: Vector) -> Vector:
+    """`maximum` or `minimum` of floats, in fewer x86 instructions than LLVM's, and with a shorter wait for `best`."""
+    is_max, sign = op == "maximum", 1 << (BITS[x.dtype] - 1)
+    bits = b.bits(b.select(b.compare("ogt" if is_max else "olt", x, best), x, best))  # a NaN in `best` stays
+    # A maximum is negative only if both are, and a minimum if either is. That settles two zeros.
+    mask = b.binary("or", b.bits(x), sign - 1) if is_max else b.binary("and", b.bits(x), sign)
+    bits = b.binary("and" if is_max else "or", bits, mask)
+    return b.cast("bitcast", b.binary("or", bits, b.cast("sext", b.compare("uno", x, x), bits.dtype)), x.dtype)
+
+
 # Conversions
 
 

@@ -37,7 +37,7 @@ def tile_size(row: Tiling, target: Target) -> int:
         tile, least = tuning.STREAM_TILE if is_adjacent and not has_product else tuning.ACROSS_TILE, LANES
     else:
         tile, least = tuning.PRODUCT_TILE if has_product else tuning.ALONG_TILE, 1
-    work = sum(nest.work(row.kernel.rows) for nest in nests) / LANES
+    work = row.row_work / LANES
     while tile * work < tuning.TILE_WORK and tile < tuning.MAX_TILE:
         tile *= 2
     cache = min(space.bytes for space in target.spaces)
@@ -65,8 +65,11 @@ def estimated(kernel: Kernel, settings: Settings, target: Target) -> Schedule:
     groups = points(tiling.private)
     most = min((tiling.tiles - tiling.is_ragged) * points(tiling.shared), ceil_div(tuning.MAX_TASKS, groups))
     chunks = min(most, math.ceil(busy / slot / tuning.TASK_WORK / groups))
-    if partial := sum(2 * target.traffic(max(buffer.type.bytes, tuning.LINE)) for buffer in tiling.partials):
-        affordable = max(int(tuning.PARTIAL_SHARE * busy / partial), math.ceil(target.cores / groups))
+    if partial := sum(
+        tuning.PARTIAL_PASSES * target.traffic(max(buffer.type.bytes, tuning.LINE)) for buffer in tiling.partials
+    ):
+        needed = math.ceil(target.cores * (2 if tiling.bands else 1) / groups)  # under a mask they are uneven
+        affordable = max(int(tuning.PARTIAL_SHARE * busy / partial), needed)
         chunks = min(chunks, affordable, tuning.MAX_PARTIALS)
         chunks = 1 << chunks.bit_length() - 1
         busy += (chunks > 1) * (chunks * partial + target.launch * len(tiling.partials))

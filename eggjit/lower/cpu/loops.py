@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 from eggjit.lower.cpu import tuning
 from eggjit.lower.cpu.nests import Nest
-from eggjit.lower.cpu.tiling import Tiling, ceil_div, item_bytes
+from eggjit.lower.cpu.tiling import Tiling, ceil_div
 from eggjit.lower.cpu.tuning import Machine
-from eggjit.lower.kernel import Axis, Buffer, Index, Value, axes_of
+from eggjit.lower.kernel import Axis, Buffer, Index, Value, axes_of, points
 
 SQUARE = 4  # vectors are transposed this many at a time
-WOVEN = 4  # up to this stride, a load reads whole vectors and picks its lanes from them
+WOVEN = 8  # up to this stride, an access moves whole vectors and shuffles their lanes
 
 
 class Shape(NamedTuple):
@@ -20,6 +20,14 @@ class Shape(NamedTuple):
     vector: Axis | None
     lanes: int
     copies: dict[Axis, int]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.copies.values())
+
+    @property
+    def vectors(self) -> int:
+        return self.copies.get(self.vector, 1) if self.vector else 1
 
     def step(self, axis: Axis) -> int:
         return self.copies.get(axis, 1) * (self.lanes if axis is self.vector else 1)
@@ -60,6 +68,8 @@ class Planner:
     def __init__(self, tiling: Tiling, machine: Machine, thorough: bool):
         self.tiling, self.machine, self.thorough = tiling, machine, thorough
         self.known: dict[tuple[Nest, Axis | None, int], tuple[tuple[Axis, ...], list[Access]]] = {}
+        work = tiling.row_work * points(tiling.kernel.rows) * 4 / machine.vector_bytes
+        self.instruction_price = tuning.COMPILING + tuning.COMPILING_SHARE * work
 
     def stages(self) -> list[Plan]:
         """The plan of each stage, after those that pack its inputs."""
@@ -75,15 +85,21 @@ class Planner:
     def best(self, nest: Nest) -> Plan:
         tiling, merit = self.tiling, self.merit
         free = [a for a in nest.axes if tiling.extent(a) > 1 and not (nest.in_order and a in nest.reduced)]
-        vectors: list[Axis | None] = [*free, None] if nest.inner or not free else [*free]
-        starts = [self.first_try(nest, vector, free) for vector in vectors]
-        best = min(starts, key=merit)
+        vectors: list[Axis | None] = [*free]
+        if not self.thorough and len(free) > 1:
+            places = [load.attrs for each in nest.walk() for load in each.loads] + [s[:2] for s in nest.stores]
+            likely = {tiling.unit_axis(*place) for place in places} | {tiling.axis if tiling.settings.across else None}
+            vectors = [axis for axis in free if axis in likely] or vectors
+        if not vectors or nest.inner:
+            vectors.append(None)
+        best = min((self.first_try(nest, vector, free) for vector in vectors), key=merit)
         if not self.thorough:
             return best
         vector, lanes, _ = best.shape
+        partners: list[Axis | None] = [axis for axis in free if axis is not vector]
         shapes = [
             Shape(vector, lanes, {axis: n for axis, n in ((partner, m), (vector, k)) if axis})
-            for partner in [axis for axis in free if axis is not vector][-2:] or [None]
+            for partner in partners[-2:] or [None]
             for m in (tuning.PARTNER_COPIES if partner else (1,))
             for k in (tuning.VECTOR_COPIES if vector else (1,))
         ]
@@ -91,10 +107,8 @@ class Planner:
         return min([best, *(self.plan(nest, shape) for shape in fitting)], key=merit)
 
     def merit(self, plan: Plan) -> tuple[bool, float]:
-        is_large = (
-            plan.size > (tuning.STAGE if plan.inner else tuning.BODY) and plan.shape.count(frozenset(plan.order)) > 1
-        )
-        return is_large, plan.slots * self.tiling.count + tuning.COMPILING * plan.size
+        is_large = plan.size > (tuning.STAGE if plan.inner else tuning.BODY) and plan.shape.size > 1
+        return is_large, plan.slots * self.tiling.count + self.instruction_price * plan.size
 
     def lanes(self, nest: Nest, vector: Axis | None) -> int:
         if vector is None:
@@ -135,7 +149,7 @@ class Planner:
         stride, axes = self.tiling.stride(buffer, index, vector), axes_of(index)
         if stride in (0, 1):
             return Access(axes, tuning.STORE if is_store else tuning.MOVE, None)
-        if not is_store and woven_offset(self.tiling, buffer, index, vector) is not None:
+        if woven_offset(self.tiling, buffer, index, vector) is not None:
             return Access(axes, 2 * tuning.MOVE * (stride or 1), None)
         unit = self.tiling.unit_axis(buffer, index) if stride else None
         return Access(axes, lanes * (tuning.SCATTER if is_store else tuning.GATHER), unit)
@@ -148,7 +162,7 @@ class Planner:
             return Shape(outer.vector, outer.lanes, copies)
         loads = [load.attrs for each in nest.walk() for load in each.loads]
         for axis in () if nest.in_order else nest.axes[::-1]:
-            if tiling.extent(axis) > 1 and all(tiling.stride(*load, axis) in (0, 1) for load in loads):
+            if tiling.extent(axis) > 1 and all(tiling.stride(x, index, axis) in (0, 1) for x, index in loads):
                 lanes, wanted = self.lanes(nest, axis), ceil_div(tuning.CHAINS, math.prod(copies.values()))
                 return Shape(axis, lanes, copies | {axis: min(wanted, tiling.extent(axis) // lanes)})
         return Shape(None, 1, copies)
@@ -161,17 +175,18 @@ class Planner:
         is_one_tile = all(shape.step(axis) >= tiling.extent(axis) for axis in order if axis not in nest.reduced)
         if is_one_tile or any(s.combine and s.buffer.type.dtype != s.value.dtype for s in nest.stores):
             return 0
-        arrays = [load.attrs[0] for load in nest.loads if {reduced[0], shape.vector} <= load.axes]
-        streams = any(a in tiling.kernel.inputs and a.type.size * item_bytes(a) > tuning.FIRST_LEVEL for a in arrays)
-        block = tuning.PRODUCT_BLOCK if nest.is_product else tuning.STREAM_BLOCK if streams else 0
+        arrays = [tiling.source(nest, x, shape.vector) for x in nest.loads if {reduced[0], shape.vector} <= x.axes]
+        large = [array for array in arrays if tiling.bytes(array) > tuning.FIRST_LEVEL]
+        is_streamed = any(not array.rows for array in large) and not nest.is_product
+        block = tuning.STREAM_BLOCK if is_streamed else tuning.CACHE_BLOCK if large or nest.is_product else 0
         block = block and max(block, math.isqrt(reduced[0].size) // 4)
         block = ceil_div(block, step := shape.step(reduced[0])) * step
         return block if tiling.extent(reduced[0]) >= 2 * block else 0
 
     def plan(self, nest: Nest, shape: Shape) -> Plan:
-        tiling, (vector, lanes, copies) = self.tiling, shape
+        tiling, (vector, lanes, _) = self.tiling, shape
         order, accesses = self.analysed(nest, vector, lanes)
-        runs, depth = [1.0], len(order)
+        runs, depth, kept = [1.0], len(order), len(order) - len(nest.reduced.intersection(order))
         for axis in order:
             runs.append(runs[-1] * ceil_div(tiling.extent(axis), shape.step(axis)))
 
@@ -187,52 +202,43 @@ class Planner:
             count = shape.count(axes)
             ops[level(axes)] += count * (whole + by_lane * (lanes if vector in axes else 1))
             size += count * whole
-        split = self.split(nest, shape, order)
         for axes, cost, unit in accesses:
-            count = shape.count(axes)
-            if cost <= tuning.STORE:
-                moves[level(axes)] += count * cost
-            else:
-                cost = lanes * tuning.SHUFFLED if shape.transposes(unit) else cost
-                ops[level(axes)] += count * cost
+            count, cost = shape.count(axes), lanes * tuning.SHUFFLED if shape.transposes(unit) else cost
+            (moves if cost <= tuning.STORE else ops)[level(axes)] += count * cost
             size += count * min(1 + cost, lanes)
+        ragged = [axis for axis in order if tiling.grain(axis) % shape.step(axis)]
+        ops[depth] = self.stalled(nest, shape, ops[depth], is_masked=not nest.reduced.isdisjoint(ragged))
+        totals = len(nest.terms) * shape.size // shape.count(nest.reduced)
+        ops[kept] += totals * (shape.count(nest.reduced) + tuning.LANE_FOLD * (vector in nest.reduced))
+        size += totals * (2 if nest.inner else 2 * shape.count(nest.reduced))
 
-        tile, slots = math.prod(copies.values()), 0.0
-        batch, each = min(tile, tuning.INTERLEAVED), ops[depth] / tile
-        if each > tuning.LONG_CHAIN:
-            ops[depth] *= 1 + tuning.STALL / batch
-        accumulators = len(nest.terms) * (tile // shape.count(nest.reduced) if nest.inner else tile)
-        if nest.terms:
-            kept = depth - sum(axis in nest.reduced for axis in order)
-            if any(tiling.grain(axis) % shape.step(axis) for axis in order[kept:]):
-                ops[depth] += tile * (len(nest.terms) + 1) / 2
-            ops[depth] = max(ops[depth], tuning.LATENCY)
-            ops[kept] += accumulators + tuning.LANE_FOLD * (vector in nest.reduced) * accumulators / shape.count(
-                nest.reduced
-            )
-            size += 2 * accumulators
-            if split:
-                blocks = tiling.extent(order[kept]) / split
-                slots += runs[kept] * (blocks - 1) * (ops[kept] + moves[kept] + tuning.LOOP)
-        if not nest.inner:
-            along = copies.get(vector, 1) if vector else 1
-            temporaries = 0 if each <= len(nest.terms) else min(along, batch) if each <= 2 else 2 * batch
-            excess = accumulators + (along if tile > along else 0) + 1 + temporaries - self.machine.registers
-            ops[depth] += tuning.SPILL * max(excess, 0)
+        if split := self.split(nest, shape, order):
+            runs[kept] *= tiling.extent(order[kept]) / split
+        slots = runs[depth] * tuning.ITERATION
         for k in range(depth + 1):
-            busy = max(ops[k], moves[k]) + tuning.OVERLAP * min(ops[k], moves[k])
-            slots += runs[k] * (
-                busy + (tuning.ITERATION if k == depth else tuning.LOOP if runs[k + 1] > runs[k] else 0)
-            )
-
+            starting = tuning.LOOP if k < depth and runs[k + 1] > runs[k] else 0
+            slots += runs[k] * (max(ops[k], moves[k]) + tuning.OVERLAP * min(ops[k], moves[k]) + starting)
+        slots *= 1 + tuning.RAGGED * bool(ragged and not nest.has_product)
         inner = {child: self.plan(child, self.inner_shape(child, shape)) for child in nest.children}
         for child, plan in inner.items():
             slots, size = slots + runs[level(child.results[0].axes)] * plan.slots, size + plan.size
         return Plan(nest, shape, order, inner, split, slots, size)
 
+    def stalled(self, nest: Nest, shape: Shape, ops: float, is_masked: bool) -> float:
+        """The arithmetic of an innermost loop, with what it loses to latency, to masks and to spills."""
+        terms, tile = len(nest.terms), shape.size
+        batch, each = min(tile, tuning.INTERLEAVED), ops / tile
+        ops *= 1 + tuning.STALL / batch * (each > tuning.LONG_CHAIN)
+        ops = max(ops + is_masked * tile * (terms + 1) / 2, tuning.LATENCY * bool(terms))
+        if nest.inner:
+            return ops
+        temporaries = 0 if each <= terms else min(shape.vectors, batch) if each <= 2 else 2 * batch
+        operands = 1 + shape.vectors * (tile > shape.vectors)
+        return ops + tuning.SPILL * max(terms * tile + operands + temporaries - self.machine.registers, 0)
+
 
 def woven_offset(tiling: Tiling, buffer: Buffer, index: Index, vector: Axis | None) -> int | None:
-    """For a load such as `x[i, 2]` from a few columns, with vectors along i: the column."""
+    """For an access such as `x[i, 2]` to a few columns, with vectors along i: the column."""
     if index.count(vector) != 1 or buffer.rows or not 1 < (tiling.stride(buffer, index, vector) or 0) <= WOVEN:
         return None
     columns = list(zip(index, tiling.layout(buffer)[0]))[index.index(vector) + 1 :]

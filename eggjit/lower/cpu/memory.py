@@ -1,37 +1,34 @@
 """Loads and stores a register tile, whatever its strides."""
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
-from eggjit.lower.cpu.builder import Builder, Scalar, Vector
+from eggjit.lower.cpu import tuning
+from eggjit.lower.cpu.builder import Builder, Vector
 from eggjit.lower.cpu.loops import SQUARE, Shape, woven_offset
-from eggjit.lower.cpu.tiling import Tiling
+from eggjit.lower.cpu.scopes import Key, Point, Scope, key
+from eggjit.lower.cpu.tiling import Tiling, item_bytes
 from eggjit.lower.kernel import Axis, Buffer, Index, Value
 
-Point = dict[Axis, int]  # a copy of the body: its distance from the corner of the register tile, where that is not 0
 
-
-class Memory(NamedTuple):
+@dataclass
+class Memory:
     """Where element 0 of a buffer is, or would be if scratch held every row."""
 
     pointer: str
     dtype: str
+    waiting: dict[Any, dict[int, Vector]] = field(default_factory=dict)  # stores that go out with their neighbours
 
 
 class Window:
-    """One access, at the register tile whose corner is `corner`. `lookup` gives the indices that come from data."""
+    """One access, at the register tile of a scope."""
 
     def __init__(
-        self,
-        b: Builder,
-        tiling: Tiling,
-        place: tuple[Buffer, Index],
-        memory: Memory,
-        shape: Shape,
-        corner: dict[Axis, Scalar],
-        lookup: Callable[[Value, Point], Vector],
+        self, b: Builder, tiling: Tiling, buffer: Buffer, index: Index, memory: Memory, shape: Shape, scope: Scope
     ):
-        (buffer, index), self.b, self.dtype, self.shape, self.lookup = place, b, memory.dtype, shape, lookup
+        self.b, self.dtype, self.waiting, self.shape, self.lookup = b, memory.dtype, memory.waiting, shape, scope.lookup
+        self.line = tuning.LINE // item_bytes(buffer)
         strides, size = tiling.layout(buffer)
         self.dims, self.offset_type = list(zip(index, strides)), "i32" if size < 2**31 else "i64"
         self.stride = tiling.stride(buffer, index, shape.vector)
@@ -39,9 +36,9 @@ class Window:
         self.column = woven_offset(tiling, buffer, index, shape.vector)
         unit = tiling.unit_axis(buffer, index) if (self.stride or 0) > 1 else None
         self.unit = unit if shape.transposes(unit) else None
-        self.squares: dict[tuple[int, ...], list[Vector]] = {}
+        self.squares: dict[Key, list[Vector]] = {}
         self.start = memory.pointer
-        for axis, position in corner.items():  # outer loops first, so that their part is hoisted
+        for axis, position in scope.corner.items():  # outer loops first, so that their part is hoisted
             stride = sum(stride for p, stride in self.dims if p is axis)
             self.start = b.advanced(self.start, self.dtype, b.scalar("mul", position, stride))
 
@@ -69,38 +66,57 @@ class Window:
             whole = b.load(self.address(point, -self.column)[0], self.dtype, lanes * stride)
             return b.shuffle(whole, range(self.column, whole.lanes, stride))
         if self.unit:
-            first, key = self.square(point)
-            if key not in self.squares:
+            first, place = self.square(point)
+            if (at := key(self.shape.copies, first)) not in self.squares:
                 piece = lambda lane: b.load(self.address(first, lane * stride)[0], self.dtype, SQUARE)
                 rows = [joined(b, [piece(lane) for lane in range(row, lanes, SQUARE)]) for row in range(SQUARE)]
-                self.squares[key] = transposed(b, rows)
-            return self.squares[key][point.get(self.unit, 0) % SQUARE]
+                self.squares[at] = transposed(b, rows)
+            return self.squares[at][place]
         pointer, offsets = self.address(point)
         return b.load(pointer, self.dtype, lanes, offsets or (self.ramp() if stride > 1 else None))
 
     def store(self, point: Point, value: Vector) -> None:
-        """The points of a square must come in order. It is stored with its last."""
-        b, stride = self.b, self.stride or 0
-        if not self.unit:
-            return b.store(self.address(point)[0], value, self.ramp() if stride > 1 else None)
-        first, key = self.square(point)
-        columns = self.squares.setdefault((-1, *key), [])
-        columns.append(value)
-        for row, vector in enumerate(transposed(b, columns) if len(columns) == SQUARE else ()):
-            for lane in range(0, self.lanes, SQUARE):
-                b.store(self.address(first, (lane + row) * stride)[0], b.shuffle(vector, range(lane, lane + SQUARE)))
+        b, lanes, stride = self.b, self.lanes, self.stride or 0
+        if self.column is not None:
+            if columns := self.completed(point, self.column, stride, value):
+                order = [lane + lanes * column for lane in range(lanes) for column in range(stride)]
+                b.store(self.address(point, -self.column)[0], b.shuffle(joined(b, columns), order))
+        elif self.unit:
+            first, place = self.square(point)
+            columns = self.completed(first, place, SQUARE, value)
+            for row, vector in enumerate(transposed(b, columns) if columns else ()):
+                for lane in range(0, lanes, SQUARE):
+                    b.store(
+                        self.address(first, (lane + row) * stride)[0], b.shuffle(vector, range(lane, lane + SQUARE))
+                    )
+        else:
+            b.store(self.address(point)[0], value, self.ramp() if stride > 1 else None)
 
-    def square(self, point: Point) -> tuple[Point, tuple[int, ...]]:
+    def completed(self, point: Point, place: int, count: int, value: Vector) -> list[Vector]:
+        """Holds a vector back until all `count` of its group are known, and then gives them."""
+        fixed = sum(position * stride for position, stride in self.dims if isinstance(position, int))
+        group = fixed - (self.column or 0), key(self.shape.copies, point)
+        self.waiting.setdefault(group, {})[place] = value
+        return [x for _, x in sorted(self.waiting.pop(group).items())] if len(self.waiting[group]) == count else []
+
+    def square(self, point: Point) -> tuple[Point, int]:
+        """The first point of the square that this one is in, and its place there."""
         assert self.unit
-        first = point | {self.unit: point.get(self.unit, 0) // SQUARE * SQUARE}
-        return first, tuple(first.get(axis, 0) for axis in self.shape.copies)
+        place = point.get(self.unit, 0) % SQUARE
+        return point | {self.unit: point.get(self.unit, 0) - place}, place
+
+    def prefetch(self, points: Sequence[Point], ahead: int) -> None:
+        """A hint for each cache line, to the second-level cache. It reads nothing, so any address will do."""
+        for point in points:
+            if self.shape.vector and point[self.shape.vector] % self.line == 0:
+                self.b.emit(f"call void @llvm.prefetch.p0(ptr {self.address(point, ahead)[0]}, i32 0, i32 2, i32 1)")
 
 
 def joined(b: Builder, pieces: Sequence[Vector]) -> Vector:
     if len(pieces) == 1:
         return pieces[0]
     low, high = joined(b, pieces[: len(pieces) // 2]), joined(b, pieces[len(pieces) // 2 :])
-    return b.shuffle(low, range(2 * low.lanes), high)
+    return b.shuffle(low, range(low.lanes + high.lanes), high)
 
 
 def transposed(b: Builder, rows: Sequence[Vector]) -> list[Vector]:

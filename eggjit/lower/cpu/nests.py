@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, lru_cache
 from typing import Any
@@ -39,33 +39,21 @@ class Nest:
         is_given = lambda value: bool(results) and value.axes.isdisjoint(axes)
 
         def operands(value: Value) -> Sequence[Value]:
-            if is_given(value) or value.op != "reduce":
-                return () if is_given(value) else value.args
-            if value not in self.inner:
+            if is_given(value):
+                return ()
+            if value.op == "reduce" and value not in self.inner:
                 self.inner[value] = Nest(value.attrs[1], frozenset(value.attrs[1]), results=[value])
-            return self.inner[value].given
+            return self.inner[value].given if value.op == "reduce" else value.args
 
         roots = [store.value for store in stores if not store.combine]
-        needed = cone(roots + [factor for term in self.terms for factor in factors(*term)], operands)
-        self.given = [value for value in needed if is_given(value)]
-        self.values = [value for value in needed if not is_given(value)]
+        roots += [factor for term in self.terms for factor in factors(*term)]
+        needed = cone(roots, operands)
+        if len(self.inner) > 1:
+            self.inner = with_shared_loops(self.inner, operands)
+            needed = cone(roots, operands)
+        self.given: list[Value] = [value for value in needed if is_given(value)]
+        self.values: list[Value] = [value for value in needed if not is_given(value)]
         self.early = set(cone(self.inner, operands))  # needed for the whole register tile at once
-        self.share_loops()
-
-    def share_loops(self) -> None:
-        """Reductions that need the same operands and share some work run as one."""
-        siblings: dict[Any, list[Value]] = {}
-        for value, nest in self.inner.items():
-            siblings.setdefault((nest.axes, value.axes), []).append(value)
-        for (axes, free), group in siblings.items():
-            common = set.intersection(*(set(self.inner[value].values) for value in group))
-            is_independent = set(group).isdisjoint(cone(value.args[0] for value in group)) if group[1:] else False
-            if is_independent and any(value.axes == free.union(axes) for value in common):
-                nest = Nest(axes, frozenset(axes), results=group)
-                self.inner.update(dict.fromkeys(group, nest))
-                own, operands = set(self.values), lambda v: self.inner[v].given if v in self.inner else v.args
-                ordered = cone(self.values, lambda v: operands(v) if v in own else ())  # noqa: B023
-                self.values = [value for value in ordered if value in own]
 
     @cached_property
     def children(self) -> list["Nest"]:
@@ -86,7 +74,7 @@ class Nest:
         totals: dict[frozenset[Axis], tuple[float, float]] = {}
         costs = [(value.axes, *slots(value)) for value in self.values]
         everywhere = frozenset(self.axes).union(*(result.axes for result in self.results))
-        costs += [(everywhere, 4.0 if op in ("maximum", "minimum") else 1.0, 0.0) for _, op in self.terms]
+        costs += [(everywhere, tuning.EXTREME if is_extreme(*term) else 1.0, 0.0) for term in self.terms]
         for axes, whole, by_lane in costs:
             if whole or by_lane:
                 before = totals.get(axes, (0.0, 0.0))
@@ -114,6 +102,26 @@ class Nest:
         return size * (own + sum(child.work(rows) for child in self.children))
 
 
+def with_shared_loops(inner: dict[Value, Nest], operands: Callable[[Value], Sequence[Value]]) -> dict[Value, Nest]:
+    """Reductions over the same points run as one if they share some work, and come after equally many others."""
+    waits: dict[Value, int] = {}
+    groups: list[tuple[Any, set[Value], list[Value]]] = []
+    for value in cone(inner, operands):
+        waits[value] = (value in inner) + max((waits[arg] for arg in operands(value)), default=0)
+        if nest := inner.get(value):
+            kind = nest.axes, value.axes, waits[value]
+            work = {each for each in nest.values if each.axes == value.axes.union(nest.axes)}
+            if group := next((group for group in groups if group[0] == kind and group[1] & work), None):
+                group[1].update(work)
+                group[2].append(value)
+            else:
+                groups.append((kind, work, [value]))
+    nests = [
+        Nest(kind[0], frozenset(kind[0]), results=found) if found[1:] else inner[found[0]] for kind, _, found in groups
+    ]
+    return {value: nest for nest in nests for value in nest.results}
+
+
 def factors(term: Value, combine: str) -> tuple[Value, ...]:
     """Two factors if a sum takes in the term by a fused multiply-add, and otherwise the term itself."""
     is_square = term.op == "square" or (term.op, term.attrs) == ("integer_pow", (2,))
@@ -123,6 +131,10 @@ def factors(term: Value, combine: str) -> tuple[Value, ...]:
 def is_rounded(term: Value, combine: str) -> bool:
     """Whether the order of folding shows in the result."""
     return KINDS[term.dtype] == "f" and combine in ("add", "mul")
+
+
+def is_extreme(term: Value, combine: str) -> bool:
+    return KINDS[term.dtype] == "f" and combine in ("maximum", "minimum")
 
 
 def slots(value: Value) -> tuple[float, float]:
@@ -190,7 +202,9 @@ def keep_twins_in_order(nests: list[Nest]) -> None:
         """Equal for one expression at any index."""
         forms: dict[Value, int] = {}
         for value in cone([term]):
-            detail = (value.attrs[0], *(p in nest.reduced for p in value.attrs[1])) if value.op == "load" else None
+            detail = repr(value.attrs) if value.op == "constant" else None
+            if value.op == "load":
+                detail = repr([value.attrs[0].name, *(p in nest.reduced for p in value.attrs[1])])
             forms[value] = hash((value.op, detail, *(forms[arg] for arg in value.args)))
         return forms[term]
 

@@ -4,65 +4,42 @@ A loop whose step does not divide its range shifts its last iteration back. What
 same, and what it would fold again is masked.
 """
 
-import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 from functools import partial, reduce
 from typing import NamedTuple
 
 from eggjit.ir.contraction import neutral
 from eggjit.lower.cpu import tuning
-from eggjit.lower.cpu.builder import Builder, Scalar, Vector
-from eggjit.lower.cpu.elementwise import apply, fold
+from eggjit.lower.cpu.builder import FLOATS, Builder, Vector
+from eggjit.lower.cpu.elementwise import apply, fold, running_extreme
 from eggjit.lower.cpu.loops import Plan, Shape
-from eggjit.lower.cpu.memory import Memory, Point, Window
-from eggjit.lower.cpu.nests import factors, is_rounded
+from eggjit.lower.cpu.memory import Memory, Window
+from eggjit.lower.cpu.nests import Nest, factors, is_rounded
+from eggjit.lower.cpu.scopes import Key, Point, Range, Scope, key, tile_points
 from eggjit.lower.cpu.tiling import Tiling, ceil_div
 from eggjit.lower.kernel import Axis, Buffer, Index, Value
 
-Key = tuple[int, ...]
 Loop = tuple[Axis, int]  # and the size of its blocks, or 0 if it is the loop over register tiles
 Totals = list[dict[Key, Vector]]  # for each term
 
 
-class Range(NamedTuple):
-    start: Scalar
-    stop: Scalar
-    most: int  # its greatest length
-    grain: int  # what its length is a multiple of
-    unseen: Scalar | None = None  # positions before this one were folded with an earlier tile
+class Prefetch(NamedTuple):
+    buffer: Buffer
+    at: Index
+    rows_ahead: int
 
 
-class Scope(NamedTuple):
-    """What is at hand inside some loops."""
-
-    ranges: dict[Axis, Range]
-    corner: dict[Axis, Scalar]
-    unseen: dict[Axis, Scalar]
-    values: dict[Value, dict[Key, Vector]]
-
-    def range(self, axis: Axis) -> Range:
-        return self.ranges.get(axis) or Range(0, axis.size, axis.size, axis.size)
-
-    def lookup(self, value: Value, point: Point) -> Vector:
-        return self.values[value][key(value.axes, point)]
-
-
-def key(axes: Iterable[Axis], point: Point) -> Key:
-    return tuple([point.get(axis, 0) for axis in axes])
-
-
-def tile_points(shape: Shape, axes: Iterable[Axis]) -> list[Point]:
-    """The copies of the body along some axes, those along the vectors next to each other."""
-    varying = sorted(filter(set(axes).__contains__, shape.copies), key=lambda axis: axis is shape.vector)
-    offsets = (range(0, shape.step(axis), shape.step(axis) // shape.copies[axis]) for axis in varying)
-    return [dict(zip(varying, point)) for point in itertools.product(*offsets)]
-
-
+@dataclass
 class Emitter:
-    def __init__(self, b: Builder, tiling: Tiling, memories: dict[Buffer, Memory], ranges: dict[Axis, Range]):
-        self.b, self.tiling, self.memories, self.ranges = b, tiling, memories, ranges
+    b: Builder
+    tiling: Tiling
+    machine: tuning.Machine
+    memories: dict[Buffer, Memory]
+    bands: dict[Axis, Range] = field(default_factory=dict)
+    prefetches: dict[Nest, list[Prefetch]] = field(default_factory=dict)
 
     def stage(self, plan: Plan, scope: Scope) -> None:
         """A crossing or split stage adds to what is in memory."""
@@ -96,7 +73,7 @@ class Emitter:
                     end = b.scalar("smin", end, stop) if grain % block else end
                     scope.ranges[axis] = Range(at, end, block, math.gcd(grain, block), unseen)
                     continue
-                is_ragged = grain % step > 0 and most > step
+                is_ragged = grain % step > 0
                 scope.corner[axis] = b.scalar("smin", at, b.scalar("sub", stop, step)) if is_ragged else at
                 if is_ragged:
                     unseen = at if unseen is None else b.scalar("smax", at, unseen)
@@ -156,8 +133,8 @@ class Emitter:
             else:
                 for point in self.body(plan, scope):
                     mask = self.mask(shape, scope, [axis for axis in plan.order if axis in nest.reduced], point)
-                    for k, term in enumerate(nest.terms):
-                        operands = [b.splat(scope.lookup(x, point), shape.lanes) for x in factors(*term)]
+                    for k, (term, op) in enumerate(nest.terms):
+                        operands = [b.splat(scope.lookup(x, point), shape.lanes) for x in factors(term, op)]
                         update(k, key(apart, point), operands, mask)
         totals: Totals = []
         for found, (_, op) in zip(slots, nest.terms):
@@ -171,6 +148,8 @@ class Emitter:
         """The total with one more term, which is given whole or as two factors."""
         b, operands = self.b, [apply(self.b, "convert", x, attrs=(total.dtype,)) for x in operands]
         assert op
+        if op in ("maximum", "minimum") and total.dtype in FLOATS and not self.machine.has_nan_max:
+            return running_extreme(b, op, operands[0], total)
         result = apply(b, "fma" if len(operands) == 2 else op, *operands, total)
         return b.select(b.splat(mask, total.lanes), result, total) if mask and op in ("add", "mul") else result
 
@@ -192,8 +171,11 @@ class Emitter:
         stores = [store for store in plan.nest.stores if not store.combine]
         windows = [self.window(plan, scope, store.buffer, store.index) for store in stores]
         points, loads = tile_points(shape, shape.copies), dict[Value, Window]()
-        along = shape.copies.get(shape.vector, 1) if shape.vector else 1
-        size = along if plan.nest.is_product else max(tuning.INTERLEAVED // along, 1) * along
+        for buffer, index, ahead in self.prefetches.get(plan.nest, ()):
+            self.window(plan, scope, buffer, index).prefetch(
+                points, ahead * (self.tiling.stride(buffer, index, self.tiling.axis) or 0)
+            )
+        size = shape.vectors * (1 if plan.nest.is_product else max(tuning.INTERLEAVED // shape.vectors, 1))
         for batch in (points[k : k + size] for k in range(0, len(points), size)):
             self.compute(plan, scope, values, batch, loads)
             for point in batch:
@@ -232,7 +214,7 @@ class Emitter:
     def reduce(self, plan: Plan, scope: Scope) -> None:
         nest, free = plan.nest, plan.nest.results[0].axes
         corner = {axis: at for axis, at in scope.corner.items() if axis in free}
-        inside = Scope(self.ranges, corner, {}, {value: scope.values[value] for value in nest.given})
+        inside = Scope(self.bands, corner, {}, {value: scope.values[value] for value in nest.given})
         for result, totals in zip(nest.results, self.fold(plan, inside)):
             points = tile_points(plan.shape, free)
             scope.values[result] = {key(result.axes, point): totals[key(free, point)] for point in points}
@@ -248,5 +230,4 @@ class Emitter:
         return apply(b, value.op, *args, attrs=value.attrs)
 
     def window(self, plan: Plan, scope: Scope, buffer: Buffer, index: Index) -> Window:
-        memory = self.memories[buffer]
-        return Window(self.b, self.tiling, (buffer, index), memory, plan.shape, scope.corner, scope.lookup)
+        return Window(self.b, self.tiling, buffer, index, self.memories[buffer], plan.shape, scope)

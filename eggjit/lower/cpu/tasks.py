@@ -9,10 +9,11 @@ from eggjit.lower.cpu.builder import Builder, Scalar
 from eggjit.lower.cpu.loops import Plan, Planner, Shape, sources
 from eggjit.lower.cpu.memory import Memory
 from eggjit.lower.cpu.nests import Nest
-from eggjit.lower.cpu.stages import Emitter, Range, Scope
+from eggjit.lower.cpu.scopes import Range, Scope
+from eggjit.lower.cpu.stages import Emitter, Prefetch
 from eggjit.lower.cpu.tiling import Settings, Tiling, item_bytes, lifetimes, round_up
 from eggjit.lower.cpu.tuning import Machine
-from eggjit.lower.kernel import Axis, Buffer, Kernel, Store, Value, points
+from eggjit.lower.kernel import Axis, Buffer, Index, Kernel, Store, Value, points
 
 
 class Code(NamedTuple):
@@ -27,55 +28,85 @@ class Code(NamedTuple):
 def generate(kernel: Kernel, settings: Settings, machine: Machine) -> Code:
     tiling, b = Tiling(kernel, settings), Builder()
     planner = Planner(tiling, machine, thorough=True)
-    plans, chunks = planner.stages(), settings.chunks
+    plans, tasks = planner.stages(), settings.chunks * points(tiling.private)
     offsets, scratch_bytes = allocated(tiling, plans)
-    tasks = chunks * points(tiling.private)
+    emitter = Emitter(b, tiling, machine, {}, prefetches=prefetches(tiling, plans))
 
     # Tasks start in order, so under a causal mask the long ones should come first.
     is_growing = any(band.low is None for band in tiling.bands.values())
-    task = b.scalar("sub", tasks - 1, "%task") if is_growing else "%task"
-    corner, chunk = unravelled(b, task, tiling.private)
-    memories: dict[Buffer, Memory] = {}
+    corner, chunk = unravelled(b, b.scalar("sub", tasks - 1, "%task") if is_growing else "%task", tiling.private)
     for k, buffer in enumerate(kernel.inputs + kernel.outputs):
         pointer = b.assign("load ptr, ptr " + b.assign(f"getelementptr ptr, ptr %buffers, i64 {k}"))
-        memories[buffer] = Memory(pointer, buffer.type.dtype)
-        if store := tiling.partials.get(buffer):
-            dtype = store.value.dtype
-            memories[buffer] = Memory(b.advanced(pointer, dtype, b.scalar("mul", chunk, buffer.type.size)), dtype)
-            index = tuple(p if p in corner else Axis("k", size) for p, size in zip(store.index, buffer.type.shape))
-            Emitter(b, tiling, memories, {}).stage(
-                filling(planner, store._replace(index=index)), Scope({}, corner, {}, {})
-            )
-
+        emitter.memories[buffer] = Memory(pointer, buffer.type.dtype)
+    for buffer, store in tiling.partials.items():
+        start, dtype = b.scalar("mul", chunk, buffer.type.size), store.value.dtype
+        emitter.memories[buffer] = Memory(b.advanced(emitter.memories[buffer].pointer, dtype, start), dtype)
+        index = tuple(p if p in corner else Axis("k", size) for p, size in zip(store.index, buffer.type.shape))
+        emitter.stage(filling(planner, store._replace(index=index)), Scope({}, corner, {}, {}))
     with b.loop(first_tile(b, tiling, chunk), first_tile(b, tiling, b.scalar("add", chunk, 1))) as number:
         corner = corner | unravelled(b, b.scalar("udiv", number, tiling.tiles), tiling.shared)[0]
-        unseen = b.scalar("mul", b.scalar("urem", number, tiling.tiles), tiling.tile)
-        start = b.scalar("smin", unseen, tiling.axis.size - tiling.tile) if tiling.is_ragged else unseen
-        rows = Range(start, b.scalar("add", start, tiling.tile), tiling.tile, tiling.tile)
-        ranges = {axis: band_range(b, tiling, plans, axis, corner, rows) for axis in tiling.bands}
-        for buffer, offset in offsets.items():
-            stride = sum(stride for row, stride in zip(buffer.rows, tiling.layout(buffer)[0]) if row is tiling.axis)
-            before = b.scalar("sub", offset, b.scalar("mul", start, stride * item_bytes(buffer)))
-            memories[buffer] = Memory(b.advanced("%scratch", "i8", before), buffer.type.dtype)
-        emitter = Emitter(b, tiling, memories, ranges)
-        for plan in plans:
-            own = rows
-            if tiling.is_crossing(plan.nest) and tiling.is_ragged:
-                is_needed = any(store.buffer in offsets for store in plan.nest.stores)
-                can_skip = plan.shape.step(tiling.axis) == 1 and not is_needed
-                own = rows._replace(start=unseen, grain=1) if can_skip else rows._replace(unseen=unseen)
-            scope = Scope(ranges | {tiling.axis: own}, corner, {}, {})
-            for store in plan.nest.stores:
-                if plan.split and store.combine and store.buffer not in tiling.partials:
-                    emitter.stage(filling(planner, store), scope)
-            emitter.stage(plan, scope)
+        emit_tile(emitter, planner, plans, offsets, corner, b.scalar("urem", number, tiling.tiles))
 
-    results, combines = [], []
-    for buffer in kernel.outputs:
-        store = tiling.partials.get(buffer)
-        results.append(Type((chunks, *buffer.type.shape), store.value.dtype) if store else buffer.type)
-        combines.append(store.combine if store else None)
+    partials = [tiling.partials.get(buffer) for buffer in kernel.outputs]
+    results = [
+        Type((settings.chunks, *buffer.type.shape), store.value.dtype) if store else buffer.type
+        for buffer, store in zip(kernel.outputs, partials)
+    ]
+    combines = [store.combine if store else None for store in partials]
     return Code(b.module(), tasks, scratch_bytes, results, combines, tiling.count * sum(plan.slots for plan in plans))
+
+
+def emit_tile(
+    emitter: Emitter,
+    planner: Planner,
+    plans: list[Plan],
+    offsets: dict[Buffer, int],
+    corner: dict[Axis, Scalar],
+    number: Scalar,
+) -> None:
+    b, tiling = emitter.b, emitter.tiling
+    unseen = b.scalar("mul", number, tiling.tile)
+    start = b.scalar("smin", unseen, tiling.axis.size - tiling.tile) if tiling.is_ragged else unseen
+    rows = Range(start, b.scalar("add", start, tiling.tile), tiling.tile, tiling.tile)
+    emitter.bands = {axis: band_range(b, tiling, plans, axis, corner, rows) for axis in tiling.bands}
+    for buffer, offset in offsets.items():
+        stride = sum(stride for row, stride in zip(buffer.rows, tiling.layout(buffer)[0]) if row is tiling.axis)
+        before = b.scalar("sub", offset, b.scalar("mul", start, stride * item_bytes(buffer)))
+        emitter.memories[buffer] = Memory(b.advanced("%scratch", "i8", before), buffer.type.dtype)
+    for plan in plans:
+        own = rows
+        if tiling.is_crossing(plan.nest) and tiling.is_ragged:  # the rows of the tile before must not count twice
+            is_needed = any(store.buffer in offsets for store in plan.nest.stores)
+            can_skip = plan.shape.step(tiling.axis) == 1 and not is_needed
+            own = rows._replace(start=unseen, grain=1) if can_skip else rows._replace(unseen=unseen)
+        scope = Scope(emitter.bands | {tiling.axis: own}, corner, {}, {})
+        for store in plan.nest.stores:
+            if plan.split and store.combine and store.buffer not in tiling.partials:
+                emitter.stage(filling(planner, store), scope)
+        emitter.stage(plan, scope)
+
+
+def prefetches(tiling: Tiling, plans: list[Plan]) -> dict[Nest, list[Prefetch]]:
+    """Only the first pass over a tile of a large array waits for memory. So another pass fetches it meanwhile."""
+    firsts: dict[Buffer, tuple[int, Index]] = {}
+    for k, plan in enumerate(plans):
+        places = [(buffer, load.attrs[1]) for load, buffer in sources(tiling, plan)]
+        for buffer, index in places + [store[:2] for store in plan.nest.stores]:
+            is_tile = tiling.axis in index and all(isinstance(position, Axis) for position in index)
+            if is_tile and not buffer.rows and buffer.type.bytes >= tuning.PREFETCH_FROM:
+                firsts.setdefault(buffer, (k, index))
+    found: dict[Nest, list[Prefetch]] = {}
+    for buffer, (first, index) in firsts.items():
+        hosts = [
+            (plan.slots / (1 + len(found.get(plan.nest, ()))), k)
+            for k, plan in enumerate(plans)
+            if k != first and not plan.nest.has_product and {*plan.order} == {*index}.difference(tiling.outer)
+            if tiling.stride(buffer, index, plan.shape.vector) == 1
+        ]
+        if hosts:
+            k = max(hosts)[1]
+            found.setdefault(plans[k].nest, []).append(Prefetch(buffer, index, tiling.tile if k > first else 0))
+    return found
 
 
 def unravelled(b: Builder, number: Scalar, axes: list[Axis]) -> tuple[dict[Axis, Scalar], Scalar]:

@@ -76,7 +76,7 @@ class Tiling:
         """The strides of a buffer, and its size. Of scratch only a tile exists."""
         if buffer not in self.layouts:
             rows = buffer.rows or (None,) * len(buffer.type.shape)
-            size, strides = self.tile if self.settings.across and self.axis in rows else 1, []
+            size, strides = self.tile if self.settings.across and self.axis in rows else 1, list[int]()
             for extent, row in zip(buffer.type.shape[::-1], rows[::-1]):
                 strides.insert(0, 0 if row else size)
                 size *= 1 if row else extent
@@ -124,6 +124,11 @@ class Tiling:
         index = tuple(row or Axis("k", size) for row, size in zip(pack.rows, pack.type.shape))
         load = Value("load", (), (buffer, index), pack.type.dtype, frozenset(index))
         return Nest(index, frozenset(), [Store(pack, index, load)])
+
+    @cached_property
+    def row_work(self) -> float:
+        """Roughly, the lane operations for one row."""
+        return sum(nest.work(self.kernel.rows) for nest in self.nests)
 
     @cached_property
     def live_bytes(self) -> int:
