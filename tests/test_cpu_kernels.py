@@ -193,7 +193,7 @@ def check(body, kernel, args, rng, style):
 def check_at_random(name, seed, dtype="f32"):
     rng = np.random.default_rng([seed, *name.encode()])
     sizes = dict(i=rng.choice([2, 7, 33, 64, 150]), j=rng.choice([5, 19, 64, 203, 600]), d=rng.choice([2, 9, 16, 40]))
-    check(*case(name, sizes | dict(t=rng.integers(2, 9)), dtype, seed), rng, seed % 3)
+    check(*case(name, sizes | dict(b=rng.integers(1, 4), t=rng.integers(2, 9)), dtype, seed), rng, seed % 3)
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -305,6 +305,11 @@ def test_a_recomputed_sum_rounds_alike(across):
     x, w = 1e4 * np.random.default_rng(0).standard_normal((2, 20, 700), np.float32)
     (top, gaps), _ = scheduled(gap_at_the_maximum, ((0,), (0,)), x, w, across=across)
     assert not top.any() and not gaps.max(1).any()
+
+
+def test_a_batch_of_one_is_described_like_any_other():
+    kernels = [case("attention_gradient", dict(b=b, i=40, j=40, d=16))[1] for b in (1, 2)]
+    assert len({(len(kernel.stages), len(kernel.scratch), len(bands(kernel))) for kernel in kernels}) == 1
 
 
 def test_chunks_store_disjoint_elements():

@@ -92,6 +92,7 @@ class Describer:
 
     def expand(self, k: int, index: Index) -> Value:
         """One element of node k."""
+        index = tuple(0 if isinstance(p, Axis) and p.size == 1 else p for p in index)  # as a view would spell it
         if (k, index) not in self.expanded:
             self.expanded[k, index] = self.element(k, index)
         return self.expanded[k, index]
@@ -110,7 +111,7 @@ class Describer:
             return self.convert(self.reduction(k, index), kind.dtype)
         if op == "add" and (mul := next(filter(self.is_private_mul, args), None)) is not None:
             addend = self.expand(args[args[0] == mul], index)
-            return self.value("fma", kind.dtype, [*self.operands(mul, index), addend])
+            return self.value("fma", kind.dtype, [*self.factors(mul, index), addend])
         operands = self.operands(k, index)
         if op == "one_hot":
             wide = "i32" if operands[0].dtype in ("i8", "u8", "i16", "u16") else operands[0].dtype
@@ -130,14 +131,19 @@ class Describer:
     def is_private_mul(self, k: int) -> bool:
         """Whether node k may fuse with its one user. No one else then sees it rounded another way."""
         node = self.body.nodes[k]
-        return node.op == "mul" and self.uses[k] == 1 and node.type.dtype in ("f32", "f64")
+        is_mul = node.op in ("mul", "square") or (node.op, node.attrs) == ("integer_pow", (2,))
+        return is_mul and self.uses[k] == 1 and node.type.dtype in ("f32", "f64")
+
+    def factors(self, k: int, loops: Index) -> list[Value]:
+        """The two of a product or a square."""
+        return (self.operands(k, loops) * 2)[:2]
 
     def term(self, k: int, loops: Index) -> Value:
         """What a reduction folds, at one point of its nest."""
         op, args, attrs, kind = self.body.nodes[k]
         wide, precision = accumulator(kind.dtype), "highest"
         if op == "reduce_sum" and self.is_private_mul(args[0]):
-            factors = self.operands(args[0], tuple(loops[r] for r in self.nests[k].reads[0]))
+            factors = self.factors(args[0], tuple(loops[r] for r in self.nests[k].reads[0]))
         else:
             factors = self.operands(k, loops)
             precision = parse_spec(attrs[0]).precision if op == "einsum" else precision
@@ -159,7 +165,9 @@ class Describer:
         terms = [self.term(k, index + point) for point in itertools.product(*map(range, nest.sizes[nest.rank :]))]
         factors = lambda product: [self.convert(x, product.dtype) for x in product.args]
         total = self.value("mul", terms[0].dtype, factors(terms[0])) if terms[0].op == "product" else terms[0]
-        if reducer == "add" and nest.rank < len(nest.sizes) and KINDS[total.dtype] == "f":  # a sum starts from +0
+        is_square = total.op == "mul" and total.args[0] is total.args[1]
+        if reducer == "add" and nest.rank < len(nest.sizes) and KINDS[total.dtype] == "f" and not is_square:
+            # A sum starts from +0, which shows if every term is -0.
             total, terms = self.constant(neutral(reducer, total.dtype), total.dtype), [total, *terms]
         for term in terms[1:]:
             op, args = ("fma", [*factors(term), total]) if term.op == "product" else (reducer, [total, term])

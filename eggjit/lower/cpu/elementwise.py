@@ -51,8 +51,8 @@ def running_extreme(b: Builder, op: str, x: Vector, best: Vector) -> Vector:
     bits = b.bits(b.select(b.compare("ogt" if is_max else "olt", x, best), x, best))  # a NaN in `best` stays
     # A maximum is negative only if both are, and a minimum if either is. That settles two zeros.
     mask = b.binary("or", b.bits(x), sign - 1) if is_max else b.binary("and", b.bits(x), sign)
-    bits = b.binary("and" if is_max else "or", bits, mask)
-    return b.cast("bitcast", b.binary("or", bits, b.cast("sext", b.compare("uno", x, x), bits.dtype)), x.dtype)
+    result = b.cast("bitcast", b.binary("and" if is_max else "or", bits, mask), x.dtype)
+    return b.select(b.compare("uno", x, x), x, result)
 
 
 # Conversions

@@ -8,7 +8,7 @@ from eggjit.lower.cpu import tuning
 from eggjit.lower.cpu.nests import Nest
 from eggjit.lower.cpu.tiling import Tiling, ceil_div
 from eggjit.lower.cpu.tuning import Machine
-from eggjit.lower.kernel import Axis, Buffer, Index, Value, axes_of, points
+from eggjit.lower.kernel import Axis, Buffer, Index, Store, Value, axes_of, points
 
 SQUARE = 4  # vectors are transposed this many at a time
 WOVEN = 8  # up to this stride, an access moves whole vectors and shuffles their lanes
@@ -107,7 +107,9 @@ class Planner:
         return min([best, *(self.plan(nest, shape) for shape in fitting)], key=merit)
 
     def merit(self, plan: Plan) -> tuple[bool, float]:
-        is_large = plan.size > (tuning.STAGE if plan.inner else tuning.BODY) and plan.shape.size > 1
+        is_large = (
+            plan.size > (tuning.STAGE if plan.inner or plan.nest.is_product else tuning.BODY) and plan.shape.size > 1
+        )
         return is_large, plan.slots * self.tiling.count + self.instruction_price * plan.size
 
     def lanes(self, nest: Nest, vector: Axis | None) -> int:
@@ -138,11 +140,15 @@ class Planner:
             tiling = self.tiling
             places = [(tiling.source(nest, load, vector), load.attrs[1], False) for load in nest.loads]
             places += [(store.buffer, store.index, True) for store in nest.stores]
-            # A tile's rows share the other operand of a product, so they go inside.
-            last = tiling.axis if nest.has_product and tiling.axis not in nest.reduced else vector
+            if tiling.is_crossing(nest):
+                places += [(store.buffer, store.index, False) for store in nest.stores if store.combine]
+            accesses = [self.access(*place, vector, lanes) for place in places]
+            # A tile's rows go inside if they share the other operand of a product, or a load that is not contiguous.
+            shares = nest.has_product or any(x.cost > tuning.STORE and tiling.axis not in x.axes for x in accesses)
+            last = tiling.axis if shares and tiling.axis not in nest.reduced else vector
             rank = lambda axis: (axis in nest.reduced, axis is last, axis is vector)
             order = tuple(sorted((axis for axis in nest.axes if axis not in tiling.outer), key=rank))
-            self.known[nest, vector, lanes] = order, [self.access(*place, vector, lanes) for place in places]
+            self.known[nest, vector, lanes] = order, accesses
         return self.known[nest, vector, lanes]
 
     def access(self, buffer: Buffer, index: Index, is_store: bool, vector: Axis | None, lanes: int) -> Access:
@@ -167,13 +173,12 @@ class Planner:
                 return Shape(axis, lanes, copies | {axis: min(wanted, tiling.extent(axis) // lanes)})
         return Shape(None, 1, copies)
 
-    def split(self, nest: Nest, shape: Shape, order: tuple[Axis, ...]) -> int:
+    def block(self, nest: Nest, shape: Shape, order: tuple[Axis, ...]) -> int:
         """Long sums go in blocks where several register tiles read the same cache lines, or neighbouring ones."""
         tiling, reduced = self.tiling, [axis for axis in order if axis in nest.reduced]
         if not reduced or nest.results or nest.in_order or nest.inner or shape.vector in nest.reduced:
             return 0
-        is_one_tile = all(shape.step(axis) >= tiling.extent(axis) for axis in order if axis not in nest.reduced)
-        if is_one_tile or any(s.combine and s.buffer.type.dtype != s.value.dtype for s in nest.stores):
+        if all(shape.step(axis) >= tiling.extent(axis) for axis in order if axis not in nest.reduced):
             return 0
         arrays = [tiling.source(nest, x, shape.vector) for x in nest.loads if {reduced[0], shape.vector} <= x.axes]
         large = [array for array in arrays if tiling.bytes(array) > tuning.FIRST_LEVEL]
@@ -182,6 +187,12 @@ class Planner:
         block = block and max(block, math.isqrt(reduced[0].size) // 4)
         block = ceil_div(block, step := shape.step(reduced[0])) * step
         return block if tiling.extent(reduced[0]) >= 2 * block else 0
+
+    def can_add(self, store: Store, vector: Axis | None) -> bool:
+        """Whether a fold can keep its running total where its result goes."""
+        return (
+            store.buffer.type.dtype == store.value.dtype and self.tiling.stride(store.buffer, store.index, vector) == 1
+        )
 
     def plan(self, nest: Nest, shape: Shape) -> Plan:
         tiling, (vector, lanes, _) = self.tiling, shape
@@ -210,15 +221,17 @@ class Planner:
         ops[depth] = self.stalled(nest, shape, ops[depth], is_masked=not nest.reduced.isdisjoint(ragged))
         totals = len(nest.terms) * shape.size // shape.count(nest.reduced)
         ops[kept] += totals * (shape.count(nest.reduced) + tuning.LANE_FOLD * (vector in nest.reduced))
-        size += totals * (2 if nest.inner else 2 * shape.count(nest.reduced))
+        size += totals * (2 if nest.is_long else 2 * shape.count(nest.reduced))
 
-        if split := self.split(nest, shape, order):
+        block = self.block(nest, shape, order)
+        if split := block and block * all(self.can_add(store, vector) for store in nest.stores if store.combine):
             runs[kept] *= tiling.extent(order[kept]) / split
+            size += tuning.SPLIT_SIZE
         slots = runs[depth] * tuning.ITERATION
         for k in range(depth + 1):
             starting = tuning.LOOP if k < depth and runs[k + 1] > runs[k] else 0
             slots += runs[k] * (max(ops[k], moves[k]) + tuning.OVERLAP * min(ops[k], moves[k]) + starting)
-        slots *= 1 + tuning.RAGGED * bool(ragged and not nest.has_product)
+        slots *= 1 + tuning.RAGGED * bool(ragged and not nest.has_product) + tuning.UNBLOCKED * (split < block)
         inner = {child: self.plan(child, self.inner_shape(child, shape)) for child in nest.children}
         for child, plan in inner.items():
             slots, size = slots + runs[level(child.results[0].axes)] * plan.slots, size + plan.size
@@ -227,14 +240,21 @@ class Planner:
     def stalled(self, nest: Nest, shape: Shape, ops: float, is_masked: bool) -> float:
         """The arithmetic of an innermost loop, with what it loses to latency, to masks and to spills."""
         terms, tile = len(nest.terms), shape.size
-        batch, each = min(tile, tuning.INTERLEAVED), ops / tile
+        batch, each = min(tile, batch_size(nest, shape, self.machine)), ops / tile
         ops *= 1 + tuning.STALL / batch * (each > tuning.LONG_CHAIN)
         ops = max(ops + is_masked * tile * (terms + 1) / 2, tuning.LATENCY * bool(terms))
         if nest.inner:
             return ops
-        temporaries = 0 if each <= terms else min(shape.vectors, batch) if each <= 2 else 2 * batch
+        temporaries = 0 if each <= terms else batch if each <= 2 else 2 * batch
         operands = 1 + shape.vectors * (tile > shape.vectors)
-        return ops + tuning.SPILL * max(terms * tile + operands + temporaries - self.machine.registers, 0)
+        accumulators = terms * (tile // shape.count(nest.reduced) if nest.is_long else tile)
+        return ops + tuning.SPILL * max(accumulators + operands + temporaries - self.machine.registers, 0)
+
+
+def batch_size(nest: Nest, shape: Shape, machine: Machine) -> int:
+    """How many copies of a body have their instructions interleaved. Accumulators leave room for few."""
+    room = 0 if nest.is_product else machine.registers // tuning.COPY_REGISTERS // (2 if nest.inner else 1)
+    return shape.vectors * max(room // shape.vectors, 1)
 
 
 def woven_offset(tiling: Tiling, buffer: Buffer, index: Index, vector: Axis | None) -> int | None:

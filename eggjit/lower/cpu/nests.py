@@ -82,6 +82,12 @@ class Nest:
         return totals
 
     @cached_property
+    def is_long(self) -> bool:
+        """Whether each term takes so long that one accumulator can keep up with several copies of the body."""
+        work = sum(whole for axes, (whole, _) in self.arithmetic.items() if axes.issuperset(self.axes))
+        return bool(self.inner) or work > tuning.LONG_BODY
+
+    @cached_property
     def is_product(self) -> bool:
         """Whether it folds something like a matrix product: each of two loads is reused along an axis of the other."""
         spans = {load.axes for load in self.loads if not load.axes.isdisjoint(self.reduced)}
@@ -124,8 +130,7 @@ def with_shared_loops(inner: dict[Value, Nest], operands: Callable[[Value], Sequ
 
 def factors(term: Value, combine: str) -> tuple[Value, ...]:
     """Two factors if a sum takes in the term by a fused multiply-add, and otherwise the term itself."""
-    is_square = term.op == "square" or (term.op, term.attrs) == ("integer_pow", (2,))
-    return term.args if term.op == "product" else term.args * 2 if is_square and combine == "add" else (term,)
+    return term.args if term.op in ("product", "mul") and combine == "add" else (term,)
 
 
 def is_rounded(term: Value, combine: str) -> bool:

@@ -15,7 +15,7 @@ from eggjit.ir.contraction import neutral
 from eggjit.lower.cpu import tuning
 from eggjit.lower.cpu.builder import FLOATS, Builder, Vector
 from eggjit.lower.cpu.elementwise import apply, fold, running_extreme
-from eggjit.lower.cpu.loops import Plan, Shape
+from eggjit.lower.cpu.loops import Plan, Shape, batch_size
 from eggjit.lower.cpu.memory import Memory, Window
 from eggjit.lower.cpu.nests import Nest, factors, is_rounded
 from eggjit.lower.cpu.scopes import Key, Point, Range, Scope, key, tile_points
@@ -109,8 +109,8 @@ class Emitter:
 
     def accumulate(self, plan: Plan, scope: Scope, levels: list[list[Loop]], kept: list[Axis]) -> Totals:
         b, nest, shape = self.b, plan.nest, plan.shape
-        # In an innermost loop each copy has its own accumulator, so that none waits for another.
-        apart = kept + [axis for axis in plan.order if axis in nest.reduced and not (levels[1:] or nest.inner)]
+        # In a short innermost loop each copy has its own accumulator, so that none waits for another.
+        apart = kept + [axis for axis in plan.order if axis in nest.reduced and not (levels[1:] or nest.is_long)]
         slots: Totals = []
         for term, op in nest.terms:
             start = b.constant(neutral(op, term.dtype), term.dtype, shape.lanes)
@@ -175,7 +175,7 @@ class Emitter:
             self.window(plan, scope, buffer, index).prefetch(
                 points, ahead * (self.tiling.stride(buffer, index, self.tiling.axis) or 0)
             )
-        size = shape.vectors * (1 if plan.nest.is_product else max(tuning.INTERLEAVED // shape.vectors, 1))
+        size = batch_size(plan.nest, shape, self.machine)
         for batch in (points[k : k + size] for k in range(0, len(points), size)):
             self.compute(plan, scope, values, batch, loads)
             for point in batch:

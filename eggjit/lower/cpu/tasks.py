@@ -11,9 +11,9 @@ from eggjit.lower.cpu.memory import Memory
 from eggjit.lower.cpu.nests import Nest
 from eggjit.lower.cpu.scopes import Range, Scope
 from eggjit.lower.cpu.stages import Emitter, Prefetch
-from eggjit.lower.cpu.tiling import Settings, Tiling, item_bytes, lifetimes, round_up
+from eggjit.lower.cpu.tiling import Settings, Tiling, is_whole, item_bytes, lifetimes, round_up
 from eggjit.lower.cpu.tuning import Machine
-from eggjit.lower.kernel import Axis, Buffer, Index, Kernel, Store, Value, points
+from eggjit.lower.kernel import Axis, Buffer, Index, Kernel, Store, Value, axes_of, points
 
 
 class Code(NamedTuple):
@@ -92,7 +92,7 @@ def prefetches(tiling: Tiling, plans: list[Plan]) -> dict[Nest, list[Prefetch]]:
     for k, plan in enumerate(plans):
         places = [(buffer, load.attrs[1]) for load, buffer in sources(tiling, plan)]
         for buffer, index in places + [store[:2] for store in plan.nest.stores]:
-            is_tile = tiling.axis in index and all(isinstance(position, Axis) for position in index)
+            is_tile = tiling.axis in index and is_whole(buffer, index)
             if is_tile and not buffer.rows and buffer.type.bytes >= tuning.PREFETCH_FROM:
                 firsts.setdefault(buffer, (k, index))
     found: dict[Nest, list[Prefetch]] = {}
@@ -100,7 +100,7 @@ def prefetches(tiling: Tiling, plans: list[Plan]) -> dict[Nest, list[Prefetch]]:
         hosts = [
             (plan.slots / (1 + len(found.get(plan.nest, ()))), k)
             for k, plan in enumerate(plans)
-            if k != first and not plan.nest.has_product and {*plan.order} == {*index}.difference(tiling.outer)
+            if k != first and not plan.nest.has_product and {*plan.order} == axes_of(index).difference(tiling.outer)
             if tiling.stride(buffer, index, plan.shape.vector) == 1
         ]
         if hosts:

@@ -113,9 +113,13 @@ class Tiling:
         if not self.settings.across or vector is not self.axis or buffer.rows or vector not in index:
             return buffer
         rows = tuple(p if p in self.kernel.rows else None for p in index)
-        is_whole = all(isinstance(p, Axis) for p in index) and len(set(index)) == len(index)
         is_packing = any(store.buffer in self.packs.values() for store in nest.stores)
-        if is_packing or not is_whole or all(rows) or self.stride(buffer, index, vector) == 1:
+        if (
+            is_packing
+            or not is_whole(buffer, index)
+            or load.axes.issubset(rows)
+            or self.stride(buffer, index, vector) == 1
+        ):
             return buffer
         return self.packs.setdefault((buffer, rows), Buffer(buffer.name, buffer.type, "cache", rows))
 
@@ -136,6 +140,12 @@ class Tiling:
         spans = lifetimes(self.kernel, [touched(nest) for nest in self.nests])
         held = lambda k: sum(self.bytes(buffer) for buffer, (first, last) in spans.items() if first <= k < last)
         return max(map(held, range(len(self.nests))))
+
+
+def is_whole(buffer: Buffer, index: Index) -> bool:
+    """Whether an access runs over every element."""
+    positions = [position for position, size in zip(index, buffer.type.shape) if size > 1]
+    return all(isinstance(position, Axis) for position in positions) and len(set(positions)) == len(positions)
 
 
 def touched(nest: Nest) -> list[Buffer]:

@@ -21,10 +21,12 @@ SHUFFLED = 0.6  # for each lane of a vector that is transposed in registers
 LIBRARY_CALL = 150.0  # for each lane
 INTEGER_DIVISION = 16.0  # for each lane
 ROUNDING = 4.0  # after an op on 16-bit floats
-LATENCY = 8.0  # of one step of an accumulator
-STALL = 0.5  # what a long dependent chain loses when no other is interleaved with it
+LATENCY = 10.0  # of one step of an accumulator, with some slack
+STALL = 1.0  # what a long dependent chain loses when no other is interleaved with it
 LONG_CHAIN = 8.0
+LONG_BODY = 14.0
 RAGGED = 0.03  # the share lost to a step that leaves a remainder: a stage can then not work in place
+UNBLOCKED = 0.25  # the share lost by a sum that cannot go in cache-sized blocks
 SPILL = 3.0  # for each register too many
 EXTREME = 4.0  # a step of a running maximum or minimum
 ITERATION = 0.7
@@ -32,13 +34,14 @@ LOOP = 12.0  # starting and leaving one
 LANE_FOLD = 12.0  # folding a vector to one lane
 
 # Code
-BODY = 250  # instructions in an innermost loop
-STAGE = 600  # instructions in a stage
+BODY = 250  # instructions in a stage
+STAGE = 600  # the same for one with a product or a nested reduction, whose inner loop is a small part of it
+SPLIT_SIZE = 40  # instructions for the loops that a sum in memory adds
 COMPILING = 150.0  # what an instruction must save in one call to be worth compiling...
 COMPILING_SHARE = 2e-5  # ...plus this share of the kernel's work
 VECTOR_COPIES = (1, 2, 3, 4)
 PARTNER_COPIES = (1, 2, 3, 4, 5, 6, 8, 12)
-INTERLEAVED = 4  # copies whose instructions alternate
+COPY_REGISTERS = 4  # for each copy whose instructions are interleaved with others
 CHAINS = 4  # accumulators for a nested reduction along its own vectors
 
 # Blocks
