@@ -26,6 +26,15 @@ def infer_gather(types: Sequence[Type], text: str) -> Type:
     return Type(tuple(sizes[label] for label in spec.output), types[0].dtype)
 
 
+def permute_indices(order: tuple[int, ...], text: str) -> tuple[str] | None:
+    """The indices may come in any order, after the array."""
+    if order[0]:
+        return None
+    spec = parse_spec(text)
+    source = spec.inputs[0].translate({ord(str(old - 1)): str(new) for new, old in enumerate(order[1:])})
+    return (Spec((source, *(spec.inputs[k] for k in order[1:])), spec.output).canonical(),)
+
+
 def positions(spec: Spec, x: np.ndarray, indices: Sequence[np.ndarray]) -> list[np.ndarray]:
     """For each axis of `x`, the position that each output element refers to."""
     sizes = spec.sizes([x.shape, *(index.shape for index in indices)])
@@ -106,7 +115,7 @@ def one_hot(xp: Any, index: Any, size: int) -> Any:
 # fmt: off
 define(
     "gather", None, {"spec": is_text}, infer_gather, gather, lower_gather, 4,
-    lambda types, text: parse_spec(text).nest([t.shape for t in types]), tags="sparse",
+    lambda types, text: parse_spec(text).nest([t.shape for t in types]), permute=permute_indices, tags="sparse",
 )
 define(
     "scatter_add", None, {"spec": is_text}, infer_scatter_add, scatter_add, lower_scatter_add,

@@ -38,7 +38,7 @@ class Op:
     work: float = 0.0  # simple instructions for each point of its nest
     nest: Callable[..., Nest] | None = None
     flops: Callable[..., float] | None = None  # for ops with no nest
-    permute: Callable[..., tuple[Any, ...]] | None = None  # the attributes for operands in another order
+    permute: Callable[..., Any] | None = None  # the attributes for operands in another order, or None
     is_identity: Callable[..., bool] | None = None
     reducer: str | None = None  # the elementwise op that folds its reduced loops
     tags: frozenset[str] = field(default_factory=frozenset)

@@ -1,0 +1,105 @@
+"""The functions that rules may call. They read types, attributes and facts, and build nothing."""
+
+import inspect
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from eggjit.ir import DTYPES, OPS
+from eggjit.ir.contraction import is_matrix_product
+from eggjit.ir.spec import parse_spec
+from eggjit.ir.types import extremes, scalar, type_of
+from eggjit.rules import indices, layouts, orders
+from eggjit.rules.terms import Member, Term
+
+
+def low(x: Term) -> Any:
+    return x.graph.facts.ask("bounds", x)[0]
+
+
+def high(x: Term) -> Any:
+    return x.graph.facts.ask("bounds", x)[1]
+
+
+def made_by(x: Term, *ops: str) -> bool:
+    return any(node.op in ops for node in x.graph.members(x.id))
+
+
+def is_product(x: Term, depth: int = 3) -> bool:
+    """Whether x is a contraction or an outer product, perhaps scaled. Such a value carries a rounding error."""
+    return any(
+        (node.op == "einsum" and len(node.args) > 1)
+        or (node.op in ("mul", "div") and depth and any(is_product(Term(x.graph, k), depth - 1) for k in node.args))
+        for node in x.graph.members(x.id)
+    )
+
+
+def folded(member: Member, *xs: Term) -> Iterator[Any]:
+    """What an elementwise op makes of constants, if all its operands are."""
+    constants = [next((node.attrs for node in x.graph.members(x.id) if node.op == "full"), None) for x in xs]
+    if all(constants):
+        with np.errstate(all="ignore"):
+            operands = [np.array(attrs[0], DTYPES[attrs[2]]) for attrs in constants if attrs]
+            result = np.asarray(OPS[member.op].evaluate(operands, *member.attrs))
+        yield scalar(result, type_of(result).dtype)
+
+
+def holds_exactly(dtype: str, x: Term) -> bool:
+    """Whether converting x to this dtype loses nothing."""
+    source, wanted = DTYPES[x.type.dtype], DTYPES[dtype]
+    if x.type.kind in "biu" and wanted.kind in "iu":
+        return extremes(dtype)[0] <= low(x) and high(x) <= extremes(dtype)[1]
+    return x.type.kind == "f" and dtype in ("f32", "f64") and source.itemsize <= wanted.itemsize
+
+
+def may_reorder(*xs: Term) -> bool:
+    """Whether sums and products of these may be regrouped: float16 would overflow, and a sum of nothing is 0."""
+    return all(x.type.dtype != "f16" and x.type.kind != "b" and x.type.size for x in xs)
+
+
+def pick(items: Sequence[Any], positions: Sequence[int]) -> tuple[Any, ...]:
+    return tuple(items[k] for k in positions)
+
+
+FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "shape": lambda x: x.type.shape,
+    "rank": lambda x: len(x.type.shape),
+    "size": lambda x: x.type.size,
+    "dtype": lambda x: x.type.dtype,
+    "is_bool": lambda x: x.type.kind == "b",
+    "is_int": lambda x: x.type.kind in "iu",
+    "is_float": lambda x: x.type.kind == "f",
+    "is_complex": lambda x: x.type.kind == "c",
+    "greatest": lambda dtype: extremes(dtype)[1],
+    "uses": lambda x: x.graph.uses(x.id),
+    "is_symmetric": lambda x: x.graph.facts.ask("symmetric", x),
+    "is_lower_triangular": lambda x: x.graph.facts.ask("lower_triangular", x),
+    "is_upper_triangular": lambda x: x.graph.facts.ask("upper_triangular", x),
+    "is_diagonal": lambda x: all(x.graph.facts.ask(f"{side}_triangular", x) for side in ("lower", "upper")),
+    "is_constant": lambda x: x.type.kind in "biu" and low(x) == high(x),
+    "is_nonnegative": lambda x: x.type.kind != "c" and low(x) >= 0,
+    "is_positive": lambda x: x.type.kind != "c" and low(x) > 0,
+    "multiplies_matrices": lambda spec: is_matrix_product(parse_spec(spec)),
+    "is_power_of_two": lambda number: abs(math.frexp(number)[0]) == 0.5,
+    "len": lambda items: len(items),
+    "min": lambda first, *others: min(first, *others),
+    "max": lambda first, *others: max(first, *others),
+    "all": lambda items: all(items),
+    "any": lambda items: any(items),
+    "zip": lambda first, *others: tuple(zip(first, *others, strict=True)),
+    **{f.__name__: f for f in (low, high, made_by, folded, holds_exactly, may_reorder, pick)},
+    "is_product": lambda x: is_product(x),
+    **{name: getattr(module, name) for module in (indices, layouts, orders) for name in module.__all__},
+}
+
+
+def takes(name: str, count: int) -> str | None:
+    """How to call a function, if it does not take `count` arguments."""
+    signature = inspect.signature(FUNCTIONS[name])
+    try:
+        signature.bind(*range(count))
+    except TypeError:
+        return f"{name}({', '.join('*' * (p.kind == p.VAR_POSITIONAL) + p.name for p in signature.parameters.values())})"
+    return None

@@ -1,0 +1,105 @@
+"""Functions on the attributes of views, reshapes and slices. One that yields gives nothing where it does not apply."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from eggjit.ir import OPS
+from eggjit.ir.layout import Axes, view_axes
+from eggjit.ir.types import Shape
+from eggjit.rules.terms import Member, Term
+
+__all__ = [
+    "as_matrix",
+    "composed",
+    "kept_axes",
+    "narrowed",
+    "operand_ranges",
+    "part_in_range",
+    "range_of_range",
+    "reshape_axes",
+    "shared_view",
+    "view_ranges",
+]
+
+Ranges = tuple[Shape, ...]
+
+
+def composed(inner: Axes, outer: Axes) -> Axes:
+    return tuple(None if axis is None else outer[axis] for axis in inner)
+
+
+def kept_axes(x: Term, *reduced: int) -> Axes:
+    """The axes of a view that spreads a reduction of x back over x."""
+    kept = [axis for axis in range(len(x.type.shape)) if axis not in reduced]
+    return view_axes(tuple(x.type.shape[axis] for axis in kept), kept)
+
+
+def reshape_axes(x: Term, shape: Shape) -> Iterator[Axes]:
+    """The axes of the view that this reshape is, if it only adds and drops axes of size 1."""
+    if [n for n in x.type.shape if n != 1] == [n for n in shape if n != 1]:
+        long = (axis for axis, n in enumerate(shape) if n != 1)
+        yield tuple(None if n == 1 else next(long) for n in x.type.shape)
+
+
+def narrowed(shape: Shape, *views: Axes) -> tuple[Any, ...]:
+    """The smallest shape that these views fit in; the axes that place it in `shape`; and each view's axes in it."""
+    longest = max(views, key=lambda axes: sum(axis is not None for axis in axes))
+    used = [axis for axis in dict.fromkeys(itertools.chain(longest, *views)) if axis is not None and shape[axis] != 1]
+    used = used if set(used) <= set(longest) else sorted(used)
+    inside = [tuple(used.index(axis) if axis in used else None for axis in axes) for axes in views]
+    return tuple(shape[axis] for axis in used), tuple(used), *inside
+
+
+def shared_view(shape: Shape, *views: Axes) -> Iterator[tuple[Any, ...]]:
+    """`narrowed`, if a map over these views has less to do there, or one transposition in place of several."""
+    found = narrowed(shape, *views)
+    in_order = lambda axes: (long := [axis for axis in axes if axis is not None]) == sorted(long)
+    if len(found[0]) < len(shape) or (not in_order(found[1]) and all(map(in_order, found[2:]))):
+        yield found
+
+
+def tidy(positions: range) -> Shape:
+    """The one spelling of a range."""
+    if len(positions) < 2:
+        return (positions.start, positions.start + 1, 1) if positions else (0, 0, 1)
+    return positions.start, positions[-1] + 1, positions.step
+
+
+def range_of_range(inner: Ranges, outer: Ranges) -> Ranges:
+    return tuple(tidy(range(*a)[slice(*b)]) for a, b in zip(inner, outer))
+
+
+def view_ranges(axes: Axes, ranges: Ranges) -> tuple[tuple[Ranges, Axes, Shape]]:
+    """For a slice of a view: the ranges in its operand, and the axes and shape of the new view."""
+    shape = tuple(len(range(*r)) for r in ranges)
+    inner = tuple((0, 1, 1) if axis is None else ranges[axis] for axis in axes)
+    return ((inner, view_axes(tuple(len(range(*r)) for r in inner), axes), shape),)
+
+
+def operand_ranges(member: Member, xs: Sequence[Term], ranges: Ranges) -> list[Ranges]:
+    """The part of each operand that a slice of the op's result needs."""
+    describe = OPS[member.op].nest
+    assert describe
+    nest = describe([x.type for x in xs], *member.attrs)
+    needed = lambda loop, n: ranges[loop] if loop is not None and 0 <= loop < nest.rank else (0, n, 1)
+    return [tuple(map(needed, reads, x.type.shape)) for x, reads in zip(xs, nest.reads)]
+
+
+def part_in_range(xs: Sequence[Term], axis: int, ranges: Ranges) -> Iterator[tuple[int, Ranges]]:
+    """The one operand of a concatenation that holds a slice, and the ranges in it."""
+    positions, offset = range(*ranges[axis]), 0
+    for k, x in enumerate(xs):
+        if positions and offset <= positions[0] and positions[-1] < offset + x.type.shape[axis]:
+            moved = range(positions.start - offset, positions.stop - offset, positions.step)
+            yield k, (*ranges[:axis], tidy(moved), *ranges[axis + 1 :])
+        offset += x.type.shape[axis]
+
+
+def as_matrix(shape: Shape, leading: Sequence[int]) -> tuple[Axes, Shape, Shape, Axes, Shape]:
+    """Brings the `leading` axes to the front and merges the others: a view, a reshape, and the view back."""
+    order = [*leading, *(axis for axis in range(len(shape)) if axis not in leading)]
+    moved = tuple(shape[axis] for axis in order)
+    merged = (*moved[: len(leading)], math.prod(moved[len(leading) :]))
+    return view_axes(shape, list(map(order.index, range(len(shape))))), moved, merged, view_axes(moved, order), shape

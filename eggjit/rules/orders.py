@@ -1,0 +1,97 @@
+"""Proposes orders for a product of several operands, one split at a time."""
+
+import math
+from collections.abc import Iterator
+from functools import cache, lru_cache
+
+import opt_einsum
+
+from eggjit.ir.spec import Spec, parse_spec, unique
+from eggjit.ir.types import Shape
+from eggjit.rules.terms import Term
+
+__all__ = ["splits", "work"]
+
+MAX_ENUMERATED = 6  # operands; opt_einsum proposes one order for more
+MAX_PROPOSALS = 3
+SLACK = 1.6  # a dearer split may still win, by sharing a part with another product
+STORE = 16  # multiply-adds in the time that it takes to write and read one element
+
+Half = tuple[tuple[int, ...], str]  # the positions of its operands, and their einsum
+
+
+def work(s: str, *xs: Term) -> float:
+    """The multiply-adds of an einsum in its best order, with an allowance for what it stores."""
+    return plan(s, tuple(x.type.shape for x in xs))[0]
+
+
+def splits(s: str, *xs: Term) -> Iterator[tuple[Half, Half, str]]:
+    """The best few ways to see an einsum as the product of two, unless it is one and each sums nothing alone."""
+    spec, shapes = parse_spec(s), tuple(x.type.shape for x in xs)
+    for mask in plan(s, shapes)[1]:
+        groups = [tuple(k for k in range(len(xs)) if (mask >> k & 1) == side) for side in (1, 0)]
+        results = [kept_labels(spec, shapes, group) for group in groups]
+        if len(xs) == 2:
+            results = [unique(a for a in spec.inputs[k] if a in kept) for (k,), kept in zip(groups, results)]
+        halves = [Spec(tuple(spec.inputs[k] for k in g), kept, spec.precision) for g, kept in zip(groups, results)]
+        if len(xs) > 2 or sorted(results) != sorted(spec.inputs):
+            left, right = ((group, half.canonical()) for group, half in zip(groups, halves))
+            yield left, right, spec._replace(inputs=tuple(results)).canonical()
+
+
+def kept_labels(spec: Spec, shapes: tuple[Shape, ...], group: tuple[int, ...]) -> str:
+    """The labels that the rest needs from a group of operands, each about where they have it."""
+    needed = spec.output + "".join(labels for k, labels in enumerate(spec.inputs) if k not in group)
+
+    def position(label: str) -> float:
+        holders = [(spec.inputs[k], math.prod(shapes[k]) + 1) for k in group if label in spec.inputs[k]]
+        return sum(n * (own.index(label) + 0.5) / len(own) for own, n in holders) / sum(n for _, n in holders)
+
+    return "".join(sorted(unique(a for k in group for a in spec.inputs[k] if a in needed), key=position))
+
+
+@lru_cache(maxsize=1 << 12)
+def plan(s: str, shapes: tuple[Shape, ...]) -> tuple[float, list[int]]:
+    """The least work, and the best last steps, each as the bit set of one side's operands."""
+    spec = parse_spec(s)
+    sizes, everything = spec.sizes(shapes), (1 << len(shapes)) - 1
+
+    @cache
+    def labels(mask: int) -> frozenset[str]:
+        return frozenset(label for k, own in enumerate(spec.inputs) if mask >> k & 1 for label in own)
+
+    @cache
+    def kept(mask: int) -> frozenset[str]:
+        return labels(mask) & (labels(everything ^ mask) | set(spec.output))
+
+    @cache
+    def points(among: frozenset[str]) -> int:
+        return math.prod(sizes[label] for label in among)
+
+    @cache
+    def options(mask: int) -> list[tuple[float, int]]:
+        if not mask & (mask - 1):
+            return [(0 if kept(mask) == labels(mask) else points(labels(mask)) + STORE * points(kept(mask)), 0)]
+        step = lambda a, b: options(a)[0][0] + options(b)[0][0] + points(kept(a) | kept(b))
+        return sorted((step(part, mask ^ part) + STORE * points(kept(mask)), part) for part in parts(mask))
+
+    chosen = long_order(spec, shapes) if len(shapes) > MAX_ENUMERATED else None
+    parts = lambda mask: [chosen[mask]] if chosen else [p for p in range(1, mask) if p & mask == p and p < mask ^ p]
+    best = options(everything)
+    return best[0][0], [part for cost, part in best[:MAX_PROPOSALS] if part and cost <= SLACK * best[0][0]]
+
+
+def long_order(spec: Spec, shapes: tuple[Shape, ...]) -> dict[int, int]:
+    """For each group of operands on opt_einsum's path, one of its two sides."""
+    everywhere = "".join(spec.inputs)
+    is_chain = all(len(shape) <= 2 for shape in shapes) and all(everywhere.count(a) <= 2 for a in everywhere)
+    search = opt_einsum.DynamicProgramming(f"combo-{STORE}") if is_chain or len(shapes) <= 10 else "greedy"
+    path, _ = opt_einsum.contract_path(str(spec._replace(precision="")), *shapes, shapes=True, optimize=search)
+    groups, sides = [1 << k for k in range(len(shapes))], {}
+    for step in path:
+        joined = 0
+        for group in [groups.pop(k) for k in sorted(step, reverse=True)]:
+            sides[joined | group] = sides.get(group, 0) if not joined else group
+            joined |= group
+        groups.append(joined)
+    return sides
