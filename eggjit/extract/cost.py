@@ -1,0 +1,119 @@
+"""A roofline model of XLA. Every figure here is an estimate, in seconds."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from eggjit.ir import DTYPES, OPS, Node, Program, Type
+from eggjit.ir.contraction import is_matrix_product
+from eggjit.ir.spec import parse_spec
+from eggjit.targets import Target
+
+ASSUMED_TRIPS = 10  # of a while loop
+CHEAP_WORK = 8  # XLA repeats a map up to this dear for each user, and stores a dearer one
+FUSED_SHARE = 0.1  # of its traffic that an op is charged when it is taken to be fused
+
+
+class Demand(NamedTuple):
+    """What one op asks of the machine."""
+
+    operations: float
+    seconds: float  # for those, in XLA
+    reads: tuple[float, ...]  # bytes of each operand
+
+
+def multiplies_matrices(node: Node) -> bool:
+    return node.op == "einsum" and is_matrix_product(parse_spec(node.attrs[0]))
+
+
+def is_map(node: Node) -> bool:
+    """Whether XLA can compute each element where it is used."""
+    if node.op == "einsum":
+        return not parse_spec(node.attrs[0]).summed
+    return node.op in ("pad", "concatenate", "one_hot") or bool(OPS[node.op].tags & {"elementwise", "sparse", "free"})
+
+
+def demand(node: Node, operands: Sequence[Type], target: Target) -> Demand:
+    op, kind = OPS[node.op], operands[-1] if operands and "elementwise" in OPS[node.op].tags else node.type
+    reads = tuple(min(t.bytes, node.type.bytes) if "sparse" in op.tags else t.bytes for t in operands)
+    width = max(1, DTYPES[kind.dtype].itemsize / 4) * (1 + (kind.kind == "c")) if kind.dtype in DTYPES else 1
+    if op.flops:
+        flops = op.flops(operands, *node.attrs)
+        return Demand(flops, flops * width / target.matmul_rate * 2, reads)
+    nest = op.nest(operands, *node.attrs) if op.nest and op.work else None
+    operations = math.prod(nest.sizes) * op.work if nest else 0.0
+    if not multiplies_matrices(node):
+        operations *= len(operands) if node.op == "einsum" else 1
+        return Demand(operations, operations * width / target.xla_map_rate, reads)
+    rate = target.half_matmul_rate if kind.dtype in ("f16", "bf16") else target.matmul_rate
+    if kind.kind in "iu":
+        rate = target.xla_map_rate / 4
+    elif width > 1 or parse_spec(node.attrs[0]).precision:  # no matrix unit takes these
+        rate = min(rate, 2 * target.map_rate)
+    return Demand(2 * operations, 2 * operations * width / rate, reads)
+
+
+def additive_costs(node: Node, operands: Sequence[Type], target: Target) -> tuple[float, float]:
+    """What a node costs whatever is around it: as XLA would run it, and if fusion hid nearly all its traffic."""
+    if "free" in OPS[node.op].tags:
+        return (target.launch / 100,) * 2
+    _, compute, reads = demand(node, operands, target)
+    traffic = target.traffic(node.type.bytes) + sum(map(target.traffic, () if is_map(node) else reads))
+    launch = target.launch / (4 if is_map(node) else 1)
+    return launch + compute + traffic, launch + compute + traffic * FUSED_SHARE
+
+
+class Estimate(NamedTuple):
+    seconds: float = 0.0
+    operations: float = 0.0
+    traffic: float = 0.0  # bytes
+
+    def plus(self, other: "Estimate", times: float = 1) -> "Estimate":
+        return Estimate(*(a + b * times for a, b in zip(self, other)))
+
+
+def stored_by_xla(program: Program, target: Target) -> list[bool]:
+    users: list[list[Node]] = [[] for _ in program.nodes]
+    stored = [not is_map(node) or node.op in ("input", "item", "constant", "captured") for node in program.nodes]
+    for k in program.outputs:
+        stored[k] = True
+    for k, node in reversed(list(enumerate(program.nodes))):
+        fuses = lambda user: is_map(user) or (
+            target.xla_fuses_reductions and bool(OPS[user.op].reducer) and not multiplies_matrices(user)
+        )
+        is_dear = OPS[node.op].work > CHEAP_WORK and len(users[k]) > 1
+        stored[k] = stored[k] or is_dear or not all(map(fuses, users[k]))
+        # A library takes a transposed or reshaped operand as it lies.
+        is_relabelled = node.op in ("view", "reshape") and program.nodes[node.args[0]].type.size == node.type.size
+        if is_relabelled and k not in program.outputs:
+            stored[k] = False
+        for arg in set(node.args):
+            users[arg] += users[k][:8] if is_relabelled and k not in program.outputs else [node]
+    return stored
+
+
+def node_estimates(program: Program, target: Target) -> list[Estimate]:
+    """Each node's share of the program, as XLA would run it. A kernel is priced by its back end, not here."""
+    stored, estimates = stored_by_xla(program, target), []
+    for k, node in enumerate(program.nodes):
+        if "control" in OPS[node.op].tags:
+            trips = node.attrs[3] if node.op == "scan" else ASSUMED_TRIPS if node.op == "while_loop" else 1
+            estimates.append(total([estimate(body, target) for body in node.bodies], trips))
+        elif node.op in ("input", "item", "constant", "captured", "kernel"):
+            estimates.append(Estimate())
+        else:
+            operations, compute, reads = demand(node, program.operand_types(node), target)
+            sizes = [*(size for arg, size in dict(zip(node.args, reads)).items() if stored[arg])]
+            sizes += [node.type.bytes] * stored[k]
+            memory = sum(map(target.traffic, sizes))
+            seconds = max(compute, memory) if multiplies_matrices(node) else compute + memory
+            estimates.append(Estimate(seconds + target.launch * stored[k], operations, sum(sizes)))
+    return estimates
+
+
+def total(estimates: Sequence[Estimate], times: float = 1) -> Estimate:
+    return Estimate(*(times * math.fsum(column) for column in zip(*estimates)))
+
+
+def estimate(program: Program, target: Target) -> Estimate:
+    return total(node_estimates(program, target))

@@ -1,0 +1,113 @@
+"""A program as the fusion planner sees it: what the placement rules say of each node, and who reads what."""
+
+import math
+from functools import cache
+from typing import Any
+
+import networkx as nx
+
+from eggjit.extract.cost import multiplies_matrices, stored_by_xla
+from eggjit.ir import OPS, Program
+from eggjit.lower.describe import is_short
+from eggjit.rules import RuleSet
+from eggjit.rules.facts import Facts
+from eggjit.rules.pattern import search
+from eggjit.rules.terms import ProgramTerms, Term
+from eggjit.targets import Target
+
+MAIN = "main"
+MAX_INLINED = 12  # nodes behind one transparent node
+MAX_RECOMPUTED_WORK = 600  # for each element
+
+Reads = tuple[int | None, ...]  # the reader's loop for each dimension
+
+
+class Flow:
+    """A *transparent* node, such as a view or a mask, is exact and nearly free, and is repeated wherever it is used.
+
+    `sources` and `users` look through those. A *recomputable* node is far larger than what it is made from. An
+    *unsteady* one follows from a long sum in such a node, which two kernels may round differently.
+    """
+
+    def __init__(self, program: Program, rules: RuleSet, target: Target):
+        self.program, self.nodes, self.target = program, program.nodes, target
+        self.moves = nx.DiGraph(rules.moves)
+        self.route = cache(self.find_route)
+        self.spaces = placed(program, rules)
+        self.nests: list[Any] = [program.nest(n) if spaces else None for n, spaces in zip(self.nodes, self.spaces)]
+        self.inlined: dict[int, int] = {}  # the transparent nodes, and how many each stands for
+        self.sources: list[list[tuple[int, Reads]]] = []
+        self.users: list[set[int]] = [set() for _ in self.nodes]
+        self.readers: list[list[int]] = [[] for _ in self.nodes]  # direct ones, once for each use
+        self.stored = stored_by_xla(program, target)
+        self.ancestors: list[int] = []  # as bit sets, each with the node itself
+        self.recomputable: dict[int, tuple[frozenset[int], float]] = {}  # from these nodes, at this work
+        self.unsteady: set[int] = set()
+        before = dict(zip(program.effects[1:], program.effects))
+        for k, node in enumerate(self.nodes):
+            self.sources.append(self.look_through(k))
+            self.ancestors.append(1 << k)
+            for arg in (*node.args, *([before[k]] if k in before else ())):
+                self.ancestors[k] |= self.ancestors[arg]
+                self.readers[arg].append(k)
+            if self.spaces[k]:
+                self.classify(k)
+            for source, _ in () if k in self.inlined else self.sources[k]:
+                self.users[source].add(k)
+        self.results = {s for k in program.outputs for s in ([s for s, _ in self.sources[k]] if k in self.inlined else [k])}
+        self.results.update(program.effects)
+
+    def find_route(self, start: str, end: str, through_main: bool = False) -> tuple[str, ...] | None:
+        """The fewest moves between two spaces."""
+        hidden = [] if through_main else [MAIN]
+        try:
+            return (start,) if start == end else tuple(nx.shortest_path(nx.restricted_view(self.moves, hidden, []), start, end))
+        except (nx.NetworkXNoPath, nx.NodeNotFound):
+            return None
+
+    def look_through(self, k: int) -> list[tuple[int, Reads]]:
+        found: list[tuple[int, Reads]] = []
+        for slot, arg in enumerate(self.nodes[k].args):
+            own = self.nests[k].reads[slot] if self.nests[k] else [None] * len(self.nodes[arg].type.shape)
+            reads = tuple(None if loop is None or loop < 0 else loop for loop in own)
+            through = self.sources[arg] if arg in self.inlined else [(arg, tuple(range(len(reads))))]
+            found += [(source, tuple(None if dim is None else reads[dim] for dim in dims)) for source, dims in through]
+        return list(dict.fromkeys(found))
+
+    def classify(self, k: int) -> None:
+        node, sources = self.nodes[k], [source for source, _ in self.sources[k]]
+        is_exact = "elementwise" in OPS[node.op].tags and (node.type.kind in "biu" or node.op in ("select", "convert"))
+        is_spread = 4 * sum(self.nodes[s].type.size for s in sources) <= node.type.size
+        count = 1 + sum(self.inlined.get(arg, 0) for arg in node.args)
+        if node.op in ("view", "full", "iota", "one_hot") or (is_exact and is_spread and count <= MAX_INLINED):
+            self.inlined[k] = count
+            return
+        parts = [self.recomputable.get(s, (frozenset([s]), 0)) for s in sources]
+        roots = frozenset().union(*(own for own, _ in parts))
+        terms = self.points(k) / node.type.size
+        work = OPS[node.op].work * terms + max((w for _, w in parts), default=0) * min(terms, 8)
+        is_large = node.type.bytes > self.target.spaces[-1].bytes and k not in self.program.outputs
+        if is_large and work <= MAX_RECOMPUTED_WORK and 2 * sum(self.nodes[s].type.bytes for s in roots) <= node.type.bytes:
+            self.recomputable[k] = roots, work
+        is_long_sum = node.type.kind == "f" and OPS[node.op].reducer in ("add", "mul") and not is_short(self.nests[k])
+        follows = not self.unsteady.isdisjoint(sources) and (k in self.recomputable or not multiplies_matrices(node))
+        if follows or (is_long_sum and k in self.recomputable):
+            self.unsteady.add(k)
+
+    def points(self, k: int) -> int:
+        return math.prod(self.nests[k].sizes)
+
+
+def placed(program: Program, rules: RuleSet) -> list[tuple[str, ...]]:
+    """For each node, the spaces of its operands and of its result, by the first `place` rule that takes it."""
+    graph = ProgramTerms(program, Facts(rules.of_kind("fact")))
+    for_op = cache(lambda op: [rule for rule in rules.of_kind("place") if op in rule.patterns[0].ops])
+
+    def spaces(k: int) -> tuple[str, ...]:
+        for rule in for_op(program.nodes[k].op):
+            for bound in search(rule.patterns[0], graph, k):
+                for _ in rule.outcomes(bound, [Term(graph, k)]):
+                    return rule.subject
+        return ()
+
+    return [spaces(k) if OPS[node.op].nest else () for k, node in enumerate(program.nodes)]

@@ -1,0 +1,82 @@
+"""From a saturated e-graph to a few candidate programs."""
+
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from eggjit.egraph import EGraph
+from eggjit.extract.cost import additive_costs
+from eggjit.extract.graph import Graph, reachable
+from eggjit.extract.search import extract
+from eggjit.ir import Builder, Program
+from eggjit.targets import Target
+
+NOVELTY = 1.05  # what a rewritten node must save, so that the program as written wins near-ties
+
+
+class Form(NamedTuple):
+    program: Program
+    rules: tuple[str, ...]  # that lie behind it
+
+
+def forms(egraph: EGraph, target: Target, fuses: bool) -> Iterator[Form]:
+    """The cheapest form for XLA and, if kernels may be made, the cheapest were everything fused."""
+    program = egraph.program
+    written = len(program.nodes)
+    # A product of many operands is only a step between orders.
+    is_step = lambda k, node: k >= written and node.op == "einsum" and len(node.args) > 2
+    numbers = [k for k, node in enumerate(egraph.nodes) if k not in egraph.duplicates and not is_step(k, node)]
+    before = dict(zip(program.effects[1:], program.effects))
+    operands = lambda k: (*egraph.nodes[k].args, *([before[k]] if k in before else ()))
+    owners = [egraph.find(k) for k in numbers]
+    children = [tuple(map(egraph.find, operands(k))) for k in numbers]
+    roots = [egraph.find(k) for k in (*program.outputs, *program.effects)]
+    # Values are numbered by their first node, and the extractor wants every number to have one.
+    dense = {value: n for n, value in enumerate(dict.fromkeys([*owners, *(c for cs in children for c in cs)]))}
+    missing = len(dense) - len(set(owners))
+    start = {dense[k]: n for n, k in enumerate(numbers) if k < written and egraph.find(k) == k}
+    costs = [additive_costs(egraph.nodes[k], list(map(egraph.type, egraph.nodes[k].args)), target) for k in numbers]
+    found: list[list[int]] = []
+    for model in range(1 + fuses):
+        graph = Graph(
+            [*map(dense.__getitem__, owners), *range(len(dense) - missing, len(dense))],
+            [*(tuple(map(dense.__getitem__, cs)) for cs in children), *((len(dense) - 1,),) * missing],
+            [*(cost[model] * (NOVELTY if k >= written else 1) for k, cost in zip(numbers, costs)), *[0.0] * missing],
+            list(map(dense.__getitem__, roots)),
+        )
+        chosen = sorted(numbers[n] for n in reachable(graph, extract(graph, start)).values())
+        if chosen not in found:
+            found.append(chosen)
+            choices = {egraph.find(k): k for k in chosen}
+            yield Form(built(egraph, choices), rules_behind(egraph, choices))
+
+
+def built(egraph: EGraph, choices: Mapping[int, int]) -> Program:
+    """The chosen nodes, as near to the order of the original as they allow."""
+    builder = Builder(egraph.program.input_types)
+    values = dict(enumerate(builder.inputs))
+    stack = sorted((value for value in choices if value < len(egraph.program.nodes)), reverse=True)
+    while stack:
+        if stack[-1] in values:
+            stack.pop()
+            continue
+        node = egraph.nodes[choices[stack[-1]]]
+        args = list(map(egraph.find, node.args))
+        if pending := [arg for arg in args if arg not in values]:
+            stack += pending
+        else:
+            values[stack.pop()] = builder.append(node._replace(args=tuple(values[arg] for arg in args)))
+    return builder.finish([values[egraph.find(k)] for k in egraph.program.outputs])
+
+
+def rules_behind(egraph: EGraph, choices: Mapping[int, int]) -> tuple[str, ...]:
+    """The rules that made the chosen nodes or what those were made from, and those that let a node be passed over."""
+    chosen = set(choices.values())
+    steps = [s for s in egraph.shortcuts if egraph.find(s.nodes[0]) in choices and s.nodes[0] not in chosen]
+    steps = [s for s in steps if s.nodes[0] < len(egraph.program.nodes) or choices[egraph.find(s.nodes[0])] != egraph.find(s.nodes[0])]
+    stack, seen = [*chosen, *(k for step in steps for k in step.nodes)], set()
+    while stack:
+        if (k := stack.pop()) not in seen and k in egraph.made_by:
+            seen.add(k)
+            steps.append(egraph.made_by[k])
+            stack += egraph.made_by[k].nodes
+    return tuple(sorted({step.rule for step in steps}))
