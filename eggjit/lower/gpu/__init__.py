@@ -1,0 +1,80 @@
+"""The GPU back end, on Pallas Mosaic GPU for Hopper. docs/gpu.md describes it."""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from contextvars import ContextVar
+from typing import Any
+
+import jax
+
+from eggjit.compat import VERSION
+from eggjit.lower.gpu.choose import is_valid, plans, ranked
+from eggjit.lower.gpu.tiling import Tiling
+from eggjit.lower.kernel import Kernel, Schedule, Unsupported
+from eggjit.targets import Target
+
+INTERPRETING = ContextVar("interpreting", default=False)
+
+
+@contextlib.contextmanager
+def interpreted() -> Iterator[None]:
+    """Kernels staged in this context run on the CPU, in Pallas's interpreter, which looks for races."""
+    token = INTERPRETING.set(True)
+    try:
+        yield
+    finally:
+        INTERPRETING.reset(token)
+
+
+def schedule(kernel: Kernel, target: Target, exact: bool) -> Schedule:
+    return alternatives(kernel, target, exact, 1)[0]
+
+
+def alternatives(kernel: Kernel, target: Target, exact: bool, count: int = 4) -> list[Schedule]:
+    """The schedules with the best estimates, best first."""
+    require_support()
+    own = plans(kernel, exact)
+    rankings = [ranked(plan, target) for plan in own]
+    unit = "matrix" if any(plan.has_dots for plan in own) else "vector"
+    found = []
+    for place in range(min(count, max(map(len, rankings)))):
+        times, tilings = zip(*(ranking[min(place, len(ranking) - 1)] for ranking in rankings))
+        found.append(Schedule(settings_of(tilings, exact), sum(times), unit))
+    return found
+
+
+def call(kernel: Kernel, settings: Mapping[str, int], operands: Sequence[Any]) -> list[Any]:
+    require_support()
+    from jax.experimental.pallas import mosaic_gpu as plgpu  # slow to import, and planning does without it
+
+    from eggjit.lower.gpu.emit import emit
+
+    exact = bool(settings.get("exact"))
+    interpret = plgpu.InterpretGPUParams(detect_races=True) if INTERPRETING.get() else None
+    arrays = dict(zip(kernel.inputs, operands))
+    for number, plan in enumerate(plans(kernel, exact)):
+        defaults = dict.fromkeys(Tiling._fields, 0) | Tiling._field_defaults
+        tiling = Tiling(*(settings.get(setting(field, number), default) for field, default in defaults.items()))
+        if not is_valid(plan, tiling):
+            raise Unsupported(f"its settings, {dict(settings)}, do not fit it")
+        with jax.enable_x64(False):
+            arrays |= emit(*plan, tiling, exact, arrays, interpret)
+    return [arrays[buffer] for buffer in kernel.outputs]
+
+
+def settings_of(tilings: Sequence[Tiling], exact: bool) -> dict[str, int]:
+    return ({"exact": 1} if exact else {}) | {
+        setting(field, number): value
+        for number, tiling in enumerate(tilings)
+        for field, value in tiling._asdict().items()
+        if value != Tiling._field_defaults.get(field)
+    }
+
+
+def setting(field: str, launch: int) -> str:
+    return f"{field}{launch or ''}"
+
+
+def require_support() -> None:
+    if VERSION < (0, 11):
+        raise Unsupported("GPU kernels need JAX 0.11 or later")
