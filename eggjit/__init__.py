@@ -1,0 +1,26 @@
+"""An equality-saturation compiler for JAX programs."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from eggjit.diagnostics import EggjitError
+from eggjit.dropin import jit
+
+if TYPE_CHECKING:
+    from eggjit.ir import Program, parse
+    from eggjit.pipeline import optimize
+    from eggjit.tracing import trace
+
+__all__ = ["EggjitError", "Program", "jit", "optimize", "parse", "trace"]
+
+# The compiler loads on first use, so that `import eggjit` is quick.
+HOMES = {"Program": "ir", "parse": "ir", "optimize": "pipeline", "trace": "tracing"}
+SUBPACKAGES = {"check"}
+
+
+def __getattr__(name: str) -> Any:
+    if name in SUBPACKAGES:
+        return importlib.import_module(f"eggjit.{name}")
+    if name not in HOMES:
+        raise AttributeError(f"module 'eggjit' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"eggjit.{HOMES[name]}"), name)

@@ -14,6 +14,7 @@ from jax._src.random import prng
 from jax.extend import core
 
 VERSION = jax.__version_info__[:2]
+TAG = "eggjit_"  # starts the name of each jit that is to be optimized
 
 
 def primitive_modules() -> list[ModuleType]:
@@ -66,6 +67,12 @@ def is_plain(aval: Any) -> bool:
         and aval.manual_axis_type.empty
         and aval.memory_space == jax.memory.Space.Device
     )
+
+
+def has_plain_types(closed: Any) -> bool:
+    jaxpr = opened(closed)[0]
+    avals = [var.aval for var in (*jaxpr.invars, *jaxpr.constvars, *(v for eqn in jaxpr.eqns for v in eqn.outvars))]
+    return all(map(is_plain, set(avals))) and all(map(has_plain_types, core.subjaxprs(jaxpr)))
 
 
 def has_no_placement(params: dict[str, Any]) -> bool:

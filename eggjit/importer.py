@@ -14,8 +14,6 @@ from eggjit.ir.layout import Data, view_axes
 from eggjit.ir.spec import LETTERS, Spec
 from eggjit.ir.types import DTYPE_NAMES, DTYPES, extremes, tuple_of, type_of
 
-TAG = "eggjit_"  # starts the name of a nested jit that has eggjit options of its own
-
 # The parameter of each call-like primitive that holds its body.
 CALLS = {
     "jit": "jaxpr",
@@ -145,7 +143,7 @@ class Importer(Builder):
 
     def nested_call(self, name: str, params: dict[str, Any], args: list[int]) -> list[int]:
         if name == "jit":
-            has_own_options = params["name"].startswith(TAG) and params["name"] != self.tag
+            has_own_options = params["name"].startswith(compat.TAG) and not params["name"].startswith(self.tag or "")
             if has_own_options or not compat.has_no_placement(params):
                 raise NotModelled
         if name == "remat2" and params["differentiated"]:  # the barrier is what makes XLA recompute

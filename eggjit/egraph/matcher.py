@@ -50,7 +50,9 @@ def call_declarations(count: int) -> str:
 
 def match_declarations(width: int) -> str:
     row = f"(match{width} r {' '.join(f'n{k}' for k in range(width))})"
-    return f"(relation match{width} ({' '.join(['i64'] * (width + 1))}))\n(rule ({row}) ((delete {row})) :ruleset clear)"
+    return (
+        f"(relation match{width} ({' '.join(['i64'] * (width + 1))}))\n(rule ({row}) ((delete {row})) :ruleset clear)"
+    )
 
 
 def calls(rule: Rule) -> list[Pattern]:

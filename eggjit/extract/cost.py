@@ -7,6 +7,8 @@ from typing import NamedTuple
 from eggjit.ir import DTYPES, OPS, Node, Program, Type
 from eggjit.ir.contraction import is_matrix_product
 from eggjit.ir.spec import parse_spec
+from eggjit.lower import scheduled
+from eggjit.lower.kernel import Schedule
 from eggjit.targets import Target
 
 ASSUMED_TRIPS = 10  # of a while loop
@@ -78,8 +80,9 @@ def stored_by_xla(program: Program, target: Target) -> list[bool]:
     for k in program.outputs:
         stored[k] = True
     for k, node in reversed(list(enumerate(program.nodes))):
-        fuses = lambda user: is_map(user) or (
-            target.xla_fuses_reductions and bool(OPS[user.op].reducer) and not multiplies_matrices(user)
+        fuses = lambda user: (
+            is_map(user)
+            or (target.xla_fuses_reductions and bool(OPS[user.op].reducer) and not multiplies_matrices(user))
         )
         is_dear = OPS[node.op].work > CHEAP_WORK and len(users[k]) > 1
         stored[k] = stored[k] or is_dear or not all(map(fuses, users[k]))
@@ -93,13 +96,19 @@ def stored_by_xla(program: Program, target: Target) -> list[bool]:
 
 
 def node_estimates(program: Program, target: Target) -> list[Estimate]:
-    """Each node's share of the program, as XLA would run it. A kernel is priced by its back end, not here."""
+    """Each node's share of the program, as XLA would run it. A kernel is priced by its back end."""
     stored, estimates = stored_by_xla(program, target), []
     for k, node in enumerate(program.nodes):
         if "control" in OPS[node.op].tags:
             trips = node.attrs[3] if node.op == "scan" else ASSUMED_TRIPS if node.op == "while_loop" else 1
             estimates.append(total([estimate(body, target) for body in node.bodies], trips))
-        elif node.op in ("input", "item", "constant", "captured", "kernel"):
+        elif node.op == "kernel":
+            schedule = scheduled(node.attrs[0], node.attrs[2], target, False)
+            is_refused = isinstance(schedule, str)
+            estimates.append(
+                estimate(node.attrs[0], target) if is_refused else kernel_estimate(node.attrs[0], schedule, target)
+            )
+        elif node.op in ("input", "item", "constant", "captured"):
             estimates.append(Estimate())
         else:
             operations, compute, reads = demand(node, program.operand_types(node), target)
@@ -109,6 +118,11 @@ def node_estimates(program: Program, target: Target) -> list[Estimate]:
             seconds = max(compute, memory) if multiplies_matrices(node) else compute + memory
             estimates.append(Estimate(seconds + target.launch * stored[k], operations, sum(sizes)))
     return estimates
+
+
+def kernel_estimate(body: Program, schedule: Schedule, target: Target) -> Estimate:
+    operations = sum(demand(node, body.operand_types(node), target).operations for node in body.nodes)
+    return Estimate(schedule.seconds, operations, sum(t.bytes for t in body.input_types + body.output_types))
 
 
 def total(estimates: Sequence[Estimate], times: float = 1) -> Estimate:

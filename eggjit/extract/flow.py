@@ -54,14 +54,20 @@ class Flow:
                 self.classify(k)
             for source, _ in () if k in self.inlined else self.sources[k]:
                 self.users[source].add(k)
-        self.results = {s for k in program.outputs for s in ([s for s, _ in self.sources[k]] if k in self.inlined else [k])}
+        self.results = {
+            s for k in program.outputs for s in ([s for s, _ in self.sources[k]] if k in self.inlined else [k])
+        }
         self.results.update(program.effects)
 
     def find_route(self, start: str, end: str, through_main: bool = False) -> tuple[str, ...] | None:
         """The fewest moves between two spaces."""
         hidden = [] if through_main else [MAIN]
         try:
-            return (start,) if start == end else tuple(nx.shortest_path(nx.restricted_view(self.moves, hidden, []), start, end))
+            return (
+                (start,)
+                if start == end
+                else tuple(nx.shortest_path(nx.restricted_view(self.moves, hidden, []), start, end))
+            )
         except (nx.NetworkXNoPath, nx.NodeNotFound):
             return None
 
@@ -87,7 +93,11 @@ class Flow:
         terms = self.points(k) / node.type.size
         work = OPS[node.op].work * terms + max((w for _, w in parts), default=0) * min(terms, 8)
         is_large = node.type.bytes > self.target.spaces[-1].bytes and k not in self.program.outputs
-        if is_large and work <= MAX_RECOMPUTED_WORK and 2 * sum(self.nodes[s].type.bytes for s in roots) <= node.type.bytes:
+        if (
+            is_large
+            and work <= MAX_RECOMPUTED_WORK
+            and 2 * sum(self.nodes[s].type.bytes for s in roots) <= node.type.bytes
+        ):
             self.recomputable[k] = roots, work
         is_long_sum = node.type.kind == "f" and OPS[node.op].reducer in ("add", "mul") and not is_short(self.nests[k])
         follows = not self.unsteady.isdisjoint(sources) and (k in self.recomputable or not multiplies_matrices(node))

@@ -39,7 +39,9 @@ def body_of(flow: Flow, group: Group) -> Body | None:
         for arg in node.args:
             if arg not in values:
                 values[arg] = builder.input(flow.nodes[arg].type)
-            routes.append(flow.route(flow.spaces[arg][1] if arg in nodes else MAIN, flow.spaces[k][0], arg not in nodes))
+            routes.append(
+                flow.route(flow.spaces[arg][1] if arg in nodes else MAIN, flow.spaces[k][0], arg not in nodes)
+            )
         values[k] = builder.append(node._replace(args=tuple(values[arg] for arg in node.args)))
         if k in held:
             values[k] = builder.add("move", [values[k]], held[k])

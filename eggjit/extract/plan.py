@@ -2,17 +2,16 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from eggjit.extract.cost import Estimate, multiplies_matrices, node_estimates, total
+from eggjit.extract.cost import Estimate, estimate, multiplies_matrices, node_estimates
 from eggjit.extract.flow import Flow
 from eggjit.extract.groups import Group, Grower, Policy, is_bulk, row_choices
 from eggjit.extract.placement import Body, body_of
 from eggjit.ir import OPS, Builder, Program
-from eggjit.lower import back_end
-from eggjit.lower.describe import describe
-from eggjit.lower.kernel import Schedule, Unsupported
+from eggjit.lower import scheduled
+from eggjit.lower.kernel import Schedule
 from eggjit.rules import RuleSet
 from eggjit.targets import Target
 
@@ -41,7 +40,6 @@ class Planner:
     target: Target
     exact: bool
     always: bool
-    schedules: dict[tuple[Program, tuple[tuple[int, ...], ...]], Schedule | str] = field(default_factory=dict)
 
     def plan(self, program: Program) -> Plan:
         """A value may be computed twice only by kernels, which round alike. Where XLA has a copy too, plan again."""
@@ -54,21 +52,7 @@ class Planner:
                 break
             barred |= twice
         result = with_kernels(program, search.choices, self.target.platform)
-        kernels = [kernel_estimate(flow, choice, estimates) for choice in search.choices]
-        return Plan(result, total([*node_estimates(result, self.target), *kernels]), search.choices, list(search.refusals))
-
-    def schedule(self, body: Body) -> Schedule | str:
-        if (key := (body.program, body.rows)) not in self.schedules:
-            try:
-                self.schedules[key] = back_end(self.target.platform).schedule(describe(*key), self.target, self.exact)
-            except Unsupported as reason:
-                self.schedules[key] = str(reason)
-        return self.schedules[key]
-
-
-def kernel_estimate(flow: Flow, choice: Choice, estimates: list[Estimate]) -> Estimate:
-    traffic = sum(flow.nodes[k].type.bytes for k in (*choice.body.operands, *choice.group.outputs))
-    return Estimate(choice.schedule.seconds, sum(estimates[k].operations for k in choice.body.nodes), traffic)
+        return Plan(result, estimate(result, self.target), search.choices, list(search.refusals))
 
 
 class Search:
@@ -128,14 +112,16 @@ class Search:
         flow = self.flow
         if not (body := body_of(flow, group)):
             return None
-        if isinstance(schedule := self.planner.schedule(body), str):
+        if isinstance(schedule := scheduled(body.program, body.rows, flow.target, self.planner.exact), str):
             self.refusals[schedule] = None
             return None
         inlined = sum(self.estimates[k].seconds / len(flow.readers[k]) for k in body.nodes if k in flow.inlined)
         # What XLA would have fused into a neighbour now has to pass through memory.
         edges = [k for k in (*body.operands, *group.outputs) if not self.planner.always and not flow.stored[k]]
         exposed = sum(flow.target.traffic(flow.nodes[k].type.bytes) for k in edges if flow.nodes[k].op != "reshape")
-        return Choice(group, body, schedule, self.replaced_seconds(group) + inlined - exposed - MARGIN * schedule.seconds)
+        return Choice(
+            group, body, schedule, self.replaced_seconds(group) + inlined - exposed - MARGIN * schedule.seconds
+        )
 
     def makes_cycle(self, group: Group) -> bool:
         """Whether an input needs a chosen kernel that needs this one."""
@@ -163,7 +149,11 @@ class Search:
         flow, stored = self.flow, {k for choice in self.choices for k in choice.group.outputs}
         copies = {k for choice in self.choices for k in choice.body.nodes if k in choice.group.members}
         copies = {k for k in copies if any(k in c.group.members and k not in c.group.owned for c in self.choices)}
-        return {k for k in copies if k not in self.claimed or (k in stored and k in flow.unsteady and k in flow.recomputable)}
+        return {
+            k
+            for k in copies
+            if k not in self.claimed or (k in stored and k in flow.unsteady and k in flow.recomputable)
+        }
 
 
 def with_kernels(program: Program, choices: list[Choice], platform: str) -> Program:
@@ -183,7 +173,9 @@ def with_kernels(program: Program, choices: list[Choice], platform: str) -> Prog
             stack += sorted(pending, reverse=True)
         elif choice:
             attrs = choice.body.program, platform, choice.body.rows, tuple(sorted(choice.schedule.settings.items()))
-            values.update(zip(choice.group.outputs, builder.items(builder.add("kernel", [values[a] for a in args], *attrs))))
+            values.update(
+                zip(choice.group.outputs, builder.items(builder.add("kernel", [values[a] for a in args], *attrs)))
+            )
         else:
             values[k] = builder.append(program.nodes[k]._replace(args=tuple(values[arg] for arg in args)))
     return builder.finish([values[k] for k in program.outputs])

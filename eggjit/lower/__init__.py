@@ -8,7 +8,7 @@ it may only take XLA's latitude; otherwise it may also use stable forms, such as
 
 import importlib
 from collections.abc import Sequence
-from functools import partial
+from functools import lru_cache, partial
 from types import ModuleType
 from typing import Any
 
@@ -16,13 +16,23 @@ from eggjit.diagnostics import error
 from eggjit.ir import Program
 from eggjit.ir.control import KERNEL_CALLS
 from eggjit.lower.describe import describe
-from eggjit.lower.kernel import Unsupported
+from eggjit.lower.kernel import Schedule, Unsupported
+from eggjit.targets import Target
 
 BACK_ENDS = {"cpu": "eggjit.lower.cpu", "cuda": "eggjit.lower.gpu"}
 
 
 def back_end(platform: str) -> ModuleType:
     return importlib.import_module(BACK_ENDS[platform])
+
+
+@lru_cache(maxsize=1024)
+def scheduled(body: Program, rows: tuple[tuple[int, ...], ...], target: Target, exact: bool) -> Schedule | str:
+    """How a kernel would run, or why it cannot."""
+    try:
+        return back_end(target.platform).schedule(describe(body, rows), target, exact)
+    except Unsupported as reason:
+        return str(reason)
 
 
 def call(platform: str, operands: Sequence[Any], body: Program, rows: Any, settings: Any) -> Sequence[Any]:

@@ -1,6 +1,6 @@
 """The rule language, and the shipped rule files."""
 
 from eggjit.rules.loader import load_rules
-from eggjit.rules.rule import NUMERICS, Rule, RuleSet
+from eggjit.rules.rule import Rule, RuleSet
 
-__all__ = ["NUMERICS", "Rule", "RuleSet", "load_rules"]
+__all__ = ["Rule", "RuleSet", "load_rules"]

@@ -101,5 +101,7 @@ def takes(name: str, count: int) -> str | None:
     try:
         signature.bind(*range(count))
     except TypeError:
-        return f"{name}({', '.join('*' * (p.kind == p.VAR_POSITIONAL) + p.name for p in signature.parameters.values())})"
+        return (
+            f"{name}({', '.join('*' * (p.kind == p.VAR_POSITIONAL) + p.name for p in signature.parameters.values())})"
+        )
     return None

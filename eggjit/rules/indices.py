@@ -110,7 +110,10 @@ def outside(s: str, axes: Axes, *xs: Term) -> Iterator[tuple[Axes, Shape]]:
     labels = [None if axis is None else spec.inputs[0][axis] for axis in axes]
     long = [label for label in labels if label]
     if set(long) <= set(spec.output) and len(set(long)) == len(long):
-        yield tuple(spec.output.index(label) if label else None for label in labels), placed("", spec.output, sizes_of(spec, xs))[1]
+        yield (
+            tuple(spec.output.index(label) if label else None for label in labels),
+            placed("", spec.output, sizes_of(spec, xs))[1],
+        )
 
 
 def operand_axes(s: str, *xs: Term) -> Iterator[tuple[Any, ...]]:
@@ -188,7 +191,10 @@ def addressed(g: str, labels: str) -> tuple[dict[str, str], str, dict[str, str]]
 def gathered_operands(g: str, s: str) -> Iterator[tuple[list[Taken], str]]:
     """For a gather from an einsum: how to gather each operand, and the einsum of those."""
     spec = parse_spec(s)
-    if all(len(set(labels)) == len(labels) and labels.islower() for labels in filter(None, spec.inputs)) and len(g) < 26:
+    if (
+        all(len(set(labels)) == len(labels) and labels.islower() for labels in filter(None, spec.inputs))
+        and len(g) < 26
+    ):
         indices, output, _ = addressed(g, spec.output)
         hows, inputs = zip(*(taken(labels, indices) for labels in spec.inputs))
         yield list(hows), text(inputs, output, spec.precision)
@@ -221,7 +227,9 @@ def counted_index(g: str, count: int, x: Term) -> Iterator[tuple[str, Taken]]:
         labels = spec.inputs[0].replace("0", spec.inputs[1])
         left = unique(labels).translate(str.maketrans("123456789", "012345678"))
         letters = str.maketrans(dict(zip("123456789", spare(*spec.inputs))))
-        read = text([labels.translate(letters)], unique(labels).translate(letters) if left.strip(LETTERS) else spec.output)
+        read = text(
+            [labels.translate(letters)], unique(labels).translate(letters) if left.strip(LETTERS) else spec.output
+        )
         yield read, (tuple(range(len(spec.inputs) - 2)), text([left, *spec.inputs[2:]], spec.output))
 
 

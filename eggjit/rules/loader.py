@@ -17,7 +17,8 @@ from eggjit.ir import OPS
 from eggjit.rules.expression import clauses_of
 from eggjit.rules.facts import FACTS
 from eggjit.rules.functions import FUNCTIONS
-from eggjit.rules.rule import NUMERICS, Rule, RuleSet
+from eggjit.options import NUMERICS
+from eggjit.rules.rule import Rule, RuleSet
 from eggjit.rules.sides import MAX_LOOPS, NAMED_OPS, REFERENCE, Definition, Sides
 
 SHIPPED = Path(__file__).parent
@@ -100,7 +101,9 @@ class Statement:
         try:
             for token in tokenize.generate_tokens(io.StringIO(line).readline):
                 depth += (token.string in ("(", "[", "{")) - (token.string in (")", "]", "}"))
-                is_word = token.string in words or (token.type == tokenize.OP and line.startswith(words, token.start[1]))
+                is_word = token.string in words or (
+                    token.type == tokenize.OP and line.startswith(words, token.start[1])
+                )
                 if is_word and not depth:
                     return start + token.start[1]
         except (tokenize.TokenError, SyntaxError, ValueError):
@@ -249,7 +252,10 @@ class Loader:
         forms, bound = sides.left(left)
         tail = sides.expanded(s.parse(guards, len(s.text), "(0 for _ in ()"))
         right = [sides.expanded(tree) for tree in right]
-        if sum(isinstance(node, ast.comprehension) for tree in (tail, *right) for node in ast.walk(tree)) > MAX_LOOPS + 1:
+        if (
+            sum(isinstance(node, ast.comprehension) for tree in (tail, *right) for node in ast.walk(tree))
+            > MAX_LOOPS + 1
+        ):
             raise error("R002", f"a rule has over {MAX_LOOPS} `for` clauses", "split it", rule.place)
         sides.checked_clauses(tail.generators, bound)
         for tree in right:

@@ -7,11 +7,11 @@ from typing import Any
 
 from eggjit.diagnostics import Place, error
 from eggjit.ir import IllTyped
+from eggjit.options import NUMERICS
 from eggjit.rules.expression import ROOT, as_term, evaluate, satisfy
 from eggjit.rules.pattern import Bindings, Pattern
 from eggjit.rules.terms import Term
 
-NUMERICS = ("exact", "stable", "fast")
 MISTAKES = TypeError, ValueError, LookupError, ArithmeticError, AttributeError  # of a rule's author
 
 

@@ -43,7 +43,9 @@ class Sides:
             if not isinstance(node, ast.AST):
                 return [rebuilt(x, values, at, depth) for x in node] if isinstance(node, list) else node
             if next(budget) <= 0 or depth > 100:
-                raise self.refuse("R002", at or tree, "this is too large once its ops are written out", "split the rule")
+                raise self.refuse(
+                    "R002", at or tree, "this is too large once its ops are written out", "split the rule"
+                )
             if isinstance(node, ast.Name) and node.id in values:
                 return rebuilt(values[node.id], {}, None, depth)
             new = copy.copy(node)

@@ -7,6 +7,8 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import jax
+
 from eggjit.diagnostics import Place, error, read_text, suggest
 
 SHIPPED = {path.stem: path for path in sorted(Path(__file__).parent.glob("*.toml"))}
@@ -39,6 +41,11 @@ class Target:
         """Seconds to read or write an array of `size` bytes that passes between ops."""
         cache = self.space("last_level")
         return size / (cache if cache and size <= cache.bytes * self.cores else self.spaces[0]).bandwidth
+
+
+def target_at_hand(platform: str | None = None) -> str:
+    """The shipped profile nearest to a platform. One with no back end borrows the GPU's costs, for algebra alone."""
+    return "cpu" if (platform or jax.default_backend()) == "cpu" else "h100"
 
 
 def load_target(target: "str | Path | Target") -> Target:

@@ -33,7 +33,9 @@ class Plan(NamedTuple):
         stored = {result.value for result in self.launch.results}
         folds = {fold for step in self.steps if isinstance(step, Loop) for fold in step.folds}
         values = values_of(self.launch.results)
-        is_used = any(x.op == "peak" and x.attrs[0] in {f.attrs[1] for f in folds} or folds & set(x.args) for x in values)
+        is_used = any(
+            x.op == "peak" and x.attrs[0] in {f.attrs[1] for f in folds} or folds & set(x.args) for x in values
+        )
         is_flat = all(step.folds for step in self.steps if isinstance(step, Loop))
         return folds == stored and is_flat and not is_used and not self.launch.crossings
 
@@ -57,7 +59,11 @@ def ranked(plan: Plan, target: Target) -> list[tuple[float, Tiling]]:
     """The tilings that fit, with their times, quickest first."""
     top = profile(plan.steps, plan.launch.whole)
     candidates = dict.fromkeys(matrix_tilings(plan) if plan.has_dots else vector_tilings(plan, target))
-    estimates = [Estimate(plan.launch, plan.steps, top, own, target) for tiling in candidates for own in shared_out(plan, tiling, target)]
+    estimates = [
+        Estimate(plan.launch, plan.steps, top, own, target)
+        for tiling in candidates
+        for own in shared_out(plan, tiling, target)
+    ]
     if fitting := sorted((each.seconds(), each.tiling) for each in estimates if not each.refusal()):
         return fitting
     raise Unsupported(f"with any tiling it needs too much: {min(estimates, key=lambda e: e.code).refusal()}")
@@ -82,7 +88,9 @@ def vector_tilings(plan: Plan, target: Target) -> Iterator[Tiling]:
     while length > 1 and (launch.row.size if is_down else last.size if last in columns else longest) % length:
         length //= 2
     if is_down:
-        for lanes, tall, wide in itertools.product((1, 4, 16) if columns else (1,), (1, 2), (4, 8) if columns else (1,)):
+        for lanes, tall, wide in itertools.product(
+            (1, 4, 16) if columns else (1,), (1, 2), (4, 8) if columns else (1,)
+        ):
             yield Tiling(THREADS // lanes * length * tall, lanes * wide, lanes, length, 1)
         return
     for lanes, vector in itertools.product((1, 4, 32, 128), sorted({1, length})):
@@ -91,18 +99,25 @@ def vector_tilings(plan: Plan, target: Target) -> Iterator[Tiling]:
             continue
         for tall, wide in itertools.product((1, 2, 4), (vector, 4 * vector, ceil_div(longest, unit) * vector)):
             if tall * wide <= MAX_ELEMENTS and (tall == 1 or lanes <= 32):
-                yield Tiling(THREADS // lanes * tall, lanes * min(wide, ceil_div(longest, unit) * vector), lanes, vector)
+                yield Tiling(
+                    THREADS // lanes * tall, lanes * min(wide, ceil_div(longest, unit) * vector), lanes, vector
+                )
 
 
 def shared_out(plan: Plan, tiling: Tiling, target: Target) -> Iterator[Tiling]:
     """With few blocks, reductions are split. With many, each takes several tiles and leaves one partial result."""
     blocks, wanted = tiling.blocks(plan.launch), int(8 * target.cores)
     if plan.launch.whole and not tiling.stages and any(plan.launch.row in c.over for c in plan.launch.crossings):
-        yield from {tiling._replace(repeat=min(ceil_div(blocks, count), tiling.row_blocks(plan.launch))) for count in (wanted // 2, wanted)}
+        yield from {
+            tiling._replace(repeat=min(ceil_div(blocks, count), tiling.row_blocks(plan.launch)))
+            for count in (wanted // 2, wanted)
+        }
         return
     yield tiling
     if blocks < wanted // 2 and plan.can_split:
-        trips = max(ceil_div(s.axis.size, tiling.columns if s.is_tiled else 1) for s in plan.steps if isinstance(s, Loop))
+        trips = max(
+            ceil_div(s.axis.size, tiling.columns if s.is_tiled else 1) for s in plan.steps if isinstance(s, Loop)
+        )
         if (split := min(wanted // blocks, trips // 2)) > 1:
             yield tiling._replace(split=split)
 

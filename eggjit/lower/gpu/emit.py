@@ -24,7 +24,14 @@ from eggjit.lower.gpu.tiling import Tiling, ceil_div
 from eggjit.lower.gpu.trips import Stretch, banded_stretches, clipped, plain_stretches
 from eggjit.lower.kernel import Axis, Buffer, Value
 
-REDUCERS = {"add": jnp.sum, "mul": jnp.prod, "maximum": jnp.max, "minimum": jnp.min, "bit_or": jnp.any, "bit_and": jnp.all}
+REDUCERS = {
+    "add": jnp.sum,
+    "mul": jnp.prod,
+    "maximum": jnp.max,
+    "minimum": jnp.min,
+    "bit_or": jnp.any,
+    "bit_and": jnp.all,
+}
 PART = Axis("part", 0)  # stands for a block's place among those that share a reduction
 
 

@@ -50,7 +50,9 @@ class Profile(NamedTuple):
 
 
 def profile(steps: Sequence[Step], whole: frozenset[Axis], loop: Loop | None = None) -> Profile:
-    own = Profile(loop, Counter(), Counter(), Counter(), [], [profile(s.steps, whole, s) for s in steps if isinstance(s, Loop)])
+    own = Profile(
+        loop, Counter(), Counter(), Counter(), [], [profile(s.steps, whole, s) for s in steps if isinstance(s, Loop)]
+    )
     used_inside = {arg for step in steps if isinstance(step, Loop) for arg in operands(step)}
 
     def access(buffer: Buffer, index: Index, is_store: bool) -> None:
@@ -78,7 +80,9 @@ def profile(steps: Sequence[Step], whole: frozenset[Axis], loop: Loop | None = N
 def operands(loop: Loop) -> set[Value]:
     found = {arg for fold in loop.folds for arg in fold.args}
     for step in loop.steps:
-        found.update(operands(step) if isinstance(step, Loop) else step.args if isinstance(step, Value) else [step.value])
+        found.update(
+            operands(step) if isinstance(step, Loop) else step.args if isinstance(step, Value) else [step.value]
+        )
     return found
 
 
@@ -99,7 +103,9 @@ class Estimate:
         self.partial_bytes = 4 * THREADS * totals * tiling.blocks(launch)
         if tiling.split > 1:
             self.partial_bytes += 4 * tiling.split * sum(b.type.size for b in {r.buffer for r in launch.results})
-        self.copied = [feed for feed in feeds.feeds_in(values_of(launch.stores)) if self.is_copied(feed)] if tiling.stages else []
+        self.copied = (
+            [feed for feed in feeds.feeds_in(values_of(launch.stores)) if self.is_copied(feed)] if tiling.stages else []
+        )
 
     def is_copied(self, feed: feeds.Feed) -> bool:
         is_ragged = any(axis.size % self.tiling.width(axis, self.launch) for axis in feed.axes[-2:])
@@ -118,7 +124,12 @@ class Estimate:
             width = tiling.width(loop.axis, self.launch) if loop.is_tiled else 1
             trips: float = ceil_div(ceil_div(loop.axis.size, width), tiling.split if is_top else 1)
             if band := band_of(loop, self.launch.row):
-                trips = min(trips, band_share(band.low, band.high, loop.axis, band.row) * trips + 1 + tiling.rows * tiling.groups / width / 2)
+                trips = min(
+                    trips,
+                    band_share(band.low, band.high, loop.axis, band.row) * trips
+                    + 1
+                    + tiling.rows * tiling.groups / width / 2,
+                )
             is_whole = loop.is_tiled and width >= loop.axis.size
             for fold in loop.folds:
                 is_by_thread = loop.is_tiled and not is_partial_dot(fold.args[0])
@@ -222,5 +233,7 @@ class Estimate:
 def band_share(low: int | None, high: int | None, axis: Axis, row: Axis) -> float:
     """The share of the axis that a row sees, on average."""
     rows = [(k + 0.5) * row.size / 8 for k in range(8)]
-    seen = lambda at: min(axis.size, math.inf if high is None else at + high + 1) - max(0, 0 if low is None else at + low)
+    seen = lambda at: (
+        min(axis.size, math.inf if high is None else at + high + 1) - max(0, 0 if low is None else at + low)
+    )
     return sum(max(0, seen(at)) for at in rows) / 8 / axis.size

@@ -157,7 +157,9 @@ def unrolled(graph: Graph, result: Result, launch: Launch, matrix: bool) -> list
             passes = [x for x in cone([result.value]) if x.op == "reduce" and axis in x.axes]
             if passes and not (matrix and any(contraction(x, launch.row, rows) for x in passes)):
                 at = lambda k, axis=axis: tuple(k if p is axis else p for p in result.index)
-                parts = (Result(result.buffer, at(k), graph.substitute(result.value, {axis: k})) for k in range(axis.size))
+                parts = (
+                    Result(result.buffer, at(k), graph.substitute(result.value, {axis: k})) for k in range(axis.size)
+                )
                 return [piece for part in parts for piece in unrolled(graph, part, launch, matrix)]
     return [result]
 

@@ -78,7 +78,9 @@ def rescaled(graph: Graph, total: Value) -> Value | None:
     if not (rest := factored(term)):
         return None
     wide = lambda op, *args: graph.value(op, "f32", [graph.convert(arg, "f32") for arg in args])
-    last = graph.value("select", top.dtype, [graph.value("is_finite", "bool", [top]), top, graph.constant(0, top.dtype)])
+    last = graph.value(
+        "select", top.dtype, [graph.value("is_finite", "bool", [top]), top, graph.constant(0, top.dtype)]
+    )
     result = graph.value("reduce", "f32", [rest, peak], "add", axis, band)
     for op, factor in [("mul", wide("exp", wide("sub", last, shift))), *outside]:
         result = wide(op, result, factor)

@@ -106,7 +106,9 @@ class Tiles:
 
         return Tile(run(*(arg.array if isinstance(arg, Tile) else arg for arg in args)), tuple(shape))
 
-    def instruction(self, build: Callable[..., Any], meaning: Callable[..., Any], *tiles: Tile, dtype: Any = None) -> Tile:
+    def instruction(
+        self, build: Callable[..., Any], meaning: Callable[..., Any], *tiles: Tile, dtype: Any = None
+    ) -> Tile:
         """`build` makes one register of the result from one of each operand."""
         if self.is_interpreted:
             return self.map(meaning, *tiles)
@@ -144,7 +146,11 @@ class Tiles:
                     register = read(ir.VectorType.get([pieces[0].count], element), pieces[0])
                 else:
                     register = packed([read(element, piece) for piece in pieces]) if shape else read(element, pieces[0])
-                registers.append(arith.trunci(like(register, ir.IntegerType.get_signless(1)), register) if dtype == bool else register)
+                registers.append(
+                    arith.trunci(like(register, ir.IntegerType.get_signless(1)), register)
+                    if dtype == bool
+                    else register
+                )
             return registers
 
         return self.inline(build, [ref, *self.starts(index, shape)], shape, dtype)
@@ -222,7 +228,10 @@ def accesses(
                 key.append((register, element) if place.dims else (0, 0))
                 alignment = math.gcd(alignment, stride)
                 continue
-            at, unit = registers[register][element][dims.index(place.dim)], layout.base_tile_shape[dims.index(place.dim)]
+            at, unit = (
+                registers[register][element][dims.index(place.dim)],
+                layout.base_tile_shape[dims.index(place.dim)],
+            )
             is_safe = isinstance(place.start, int) and place.start + at // unit * unit + unit <= place.size
             key.append(at if place.is_ragged and not is_safe else None)
             offset += at * stride if key[-1] is None else 0

@@ -44,7 +44,9 @@ def banded_stretches(loop: Loop, band: Band, width: int, block: tuple[Any, int],
     stop = trips if band.high is None else clipped(tile_of(block[0] + block[1] - 1, high) + 1, start + 1, trips)
 
     values = tuple(Store(NOWHERE, (), step) for step in loop.steps if isinstance(step, Value))
-    tests = comparisons(Kernel((band.row,), (), (), (), (Stage((), frozenset(), values),))).get((loop.axis, band.row), {})
+    tests = comparisons(Kernel((band.row,), (), (), (), (Stage((), frozenset(), values),))).get(
+        (loop.axis, band.row), {}
+    )
     edges = sorted({-far, far, *(clipped(edge, -far, far) for _, edge in tests.values())})
     left, right = max(itertools.pairwise(edges), key=lambda gap: min(gap[1], high) - max(gap[0], low))
     first = start if left == -far else clipped(tile_of(own[0] + own[1] - 1 + width, left), start, stop)

@@ -1,0 +1,95 @@
+"""The shipped passes. Each takes a program and the job, and gives a program."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cache, cached_property
+
+from eggjit.egraph import Budget, saturate
+from eggjit.extract.cost import estimate, kernel_estimate
+from eggjit.extract.forms import Form, forms
+from eggjit.extract.plan import Plan, Planner
+from eggjit.ir import Program
+from eggjit.ir.program import map_bodies, without_kernels
+from eggjit.lower.describe import describe
+from eggjit.lower.facts import facts
+from eggjit.options import Options
+from eggjit.report import KernelReport, Report
+from eggjit.rules import RuleSet
+from eggjit.targets import Target
+
+MAX_NODES = 100_000  # a larger program goes to XLA as it is
+WORTHWHILE = 0.97  # of the estimated time as written; the model cannot tell a smaller gain from a loss
+
+
+@dataclass
+class Job:
+    """One call of `optimize`."""
+
+    options: Options
+    rules: RuleSet
+    target: Target
+    report: Report
+    budget: Budget = field(default_factory=Budget)
+    is_repeatable: bool = True  # not after an emergency stop
+
+    @cached_property
+    def plan(self) -> Callable[[Program], Plan]:
+        if self.options.kernels == "never":
+            return lambda program: Plan(program, estimate(program, self.target), [], [])
+        return cache(Planner(self.rules, self.target, self.options.numerics == "exact", self.always).plan)
+
+    @property
+    def always(self) -> bool:
+        return self.options.kernels == "always"
+
+
+Pass = Callable[[Program, Job], Program]
+
+
+def with_bodies(change: Pass) -> Pass:
+    """Applies a pass to each distinct loop body and branch, and then to the program around them."""
+
+    def whole(program: Program, job: Job) -> Program:
+        if len(program.nodes) > MAX_NODES:
+            job.report.note(f"a program of over {MAX_NODES:,} nodes was left as written")
+            return program
+        return change(map_bodies(program, cache(lambda body: whole(body, job))), job)
+
+    return whole
+
+
+def unfuse(program: Program, job: Job) -> Program:
+    """An optimized program can be optimized again, for any target."""
+    return without_kernels(program) if any(node.op == "kernel" for node in program.walk()) else program
+
+
+@with_bodies
+def rewrite(program: Program, job: Job) -> Program:
+    """Saturates, and takes the form that costs least once it is fused."""
+    found = saturate(program, job.rules, job.options.numerics, job.budget)
+    job.report.count(found.tallies)
+    job.report.egraph_nodes += len(found.graph.nodes)
+    job.report.note(*(f"the budget of {stop} was spent" for stop in found.stops))
+    job.is_repeatable &= not found.timed_out
+    candidates = [*forms(found.graph, job.target, job.options.kernels != "never"), Form(program, ())]
+    seconds = lambda form: job.plan(form.program).estimate.seconds * (WORTHWHILE if form.program == program else 1)
+    best = min(reversed(candidates), key=seconds)
+    job.report.rules_used = sorted({*job.report.rules_used, *best.rules})
+    return best.program
+
+
+@with_bodies
+def fuse(program: Program, job: Job) -> Program:
+    plan = job.plan(program)
+    job.report.note(*(f"a region went to XLA: {reason}" for reason in plan.refusals))
+    for _, body, schedule, _ in reversed(plan.choices):
+        inputs, outputs = (tuple(map(str, types)) for types in (body.program.input_types, body.program.output_types))
+        ops = tuple(node.op for node in body.program.nodes[len(inputs) :])
+        cost, derived = kernel_estimate(body.program, schedule, job.target), facts(describe(body.program, body.rows))
+        job.report.kernels.append(
+            KernelReport(schedule.unit, body.moves, ops, inputs, outputs, schedule.settings, cost, derived)
+        )
+    return plan.program
+
+
+PASSES: dict[str, Pass] = {"unfuse": unfuse, "rewrite": rewrite, "fuse": fuse}

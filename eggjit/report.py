@@ -1,0 +1,63 @@
+"""What the optimizer did to one program, as plain data."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from eggjit.egraph import Tally
+from eggjit.extract.cost import Estimate
+
+
+class Timing(NamedTuple):
+    name: str
+    ms: float
+
+
+class KernelReport(NamedTuple):
+    unit: str
+    moves: tuple[tuple[str, str], ...]
+    ops: tuple[str, ...]
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    settings: dict[str, int]
+    estimate: Estimate
+    facts: Any
+
+
+@dataclass
+class Report:
+    target: str
+    numerics: str
+    rules: dict[str, Tally] = field(default_factory=dict)  # each rule that matched
+    rules_used: list[str] = field(default_factory=list)  # those behind the chosen form
+    passes: list[Timing] = field(default_factory=list)
+    kernels: list[KernelReport] = field(default_factory=list)
+    before: Estimate = field(default_factory=Estimate)
+    after: Estimate = field(default_factory=Estimate)
+    egraph_nodes: int = 0
+    notes: list[str] = field(default_factory=list)  # spent budgets, and regions that a back end refused
+    cached: bool = False
+
+    @property
+    def rules_fired(self) -> dict[str, int]:
+        return {name: tally.fired for name, tally in self.rules.items() if tally.fired}
+
+    def note(self, *notes: str) -> None:
+        self.notes = list(dict.fromkeys([*self.notes, *notes]))
+
+    def count(self, tallies: dict[str, Tally]) -> None:
+        for name, new in tallies.items():
+            old = self.rules.get(name, Tally())
+            self.rules[name] = Tally(**{key: vars(old)[key] + value for key, value in vars(new).items()})
+
+    def to_dict(self) -> dict[str, Any]:
+        return plain({"rules_fired": self.rules_fired, **vars(self)})
+
+
+def plain(value: Any) -> Any:
+    """`value` in JSON's types."""
+    if hasattr(value, "_asdict") or isinstance(value, Tally):
+        value = vars(value) if isinstance(value, Tally) else value._asdict()
+    if isinstance(value, dict | Counter):
+        return {key: plain(item) for key, item in value.items()}
+    return list(map(plain, value)) if isinstance(value, list | tuple) else value

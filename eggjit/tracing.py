@@ -1,0 +1,28 @@
+"""`trace`: from a JAX function to a Program."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import jax
+
+from eggjit.importer import import_jaxpr
+from eggjit.ir import Program
+from eggjit.ir.program import Origin
+
+
+def trace(function: Callable[..., Any]) -> Callable[..., Program]:
+    """`trace(f)(*example_args)` is `f` at those shapes and dtypes. Arguments may be pytrees or ShapeDtypeStructs."""
+
+    def traced(*args: Any, **kwargs: Any) -> Program:
+        leaves, in_tree = jax.tree.flatten((args, kwargs))
+
+        def on_leaves(*leaves: Any) -> Any:
+            args, kwargs = in_tree.unflatten(leaves)
+            return function(*args, **kwargs)
+
+        jaxpr, shapes = jax.make_jaxpr(on_leaves, return_shape=True)(*leaves)
+        origin = Origin(lambda *leaves: jax.tree.leaves(on_leaves(*leaves)), in_tree, jax.tree.structure(shapes))
+        return replace(import_jaxpr(jaxpr), origin=origin)
+
+    return traced
