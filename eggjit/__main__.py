@@ -1,0 +1,5 @@
+import sys
+
+from eggjit.cli import main
+
+sys.exit(main())
