@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache, cached_property
+from pathlib import Path
 
 from eggjit.egraph import Budget, saturate
 from eggjit.extract.cost import estimate, kernel_estimate
@@ -14,11 +15,12 @@ from eggjit.lower.describe import describe
 from eggjit.lower.facts import facts
 from eggjit.options import Options
 from eggjit.report import KernelReport, Report
-from eggjit.rules import RuleSet
+from eggjit.rules import Rule, RuleSet
+from eggjit.rules.loader import SHIPPED
 from eggjit.targets import Target
 
 MAX_NODES = 100_000  # a larger program goes to XLA as it is
-WORTHWHILE = 0.97  # of the estimated time as written; the model cannot tell a smaller gain from a loss
+MAX_COMPARED = 400  # nodes. In a larger program the first form that gains is taken, to save planning another.
 
 
 @dataclass
@@ -58,6 +60,10 @@ def with_bodies(change: Pass) -> Pass:
     return whole
 
 
+def is_shipped(rule: Rule) -> bool:
+    return Path(rule.place.file).parent == SHIPPED
+
+
 def unfuse(program: Program, job: Job) -> Program:
     """An optimized program can be optimized again, for any target."""
     return without_kernels(program) if any(node.op == "kernel" for node in program.walk()) else program
@@ -71,9 +77,14 @@ def rewrite(program: Program, job: Job) -> Program:
     job.report.egraph_nodes += len(found.graph.nodes)
     job.report.note(*(f"the budget of {stop} was spent" for stop in found.stops))
     job.is_repeatable &= not found.timed_out
-    candidates = [*forms(found.graph, job.target, job.options.kernels != "never"), Form(program, ())]
-    seconds = lambda form: job.plan(form.program).estimate.seconds * (WORTHWHILE if form.program == program else 1)
-    best = min(reversed(candidates), key=seconds)
+    best, least = Form(program, ()), estimate(program, job.target).seconds
+    for form in forms(found.graph, job.target, job.options.kernels != "never"):
+        seconds = job.plan(form.program).estimate.seconds
+        if seconds < least or (job.always and best.program is program):
+            best, least = form, seconds
+            if len(program.nodes) > MAX_COMPARED:
+                break
+    job.report.used_own_rules |= any(rule.name in best.rules and not is_shipped(rule) for rule in job.rules.rules)
     job.report.rules_used = sorted({*job.report.rules_used, *best.rules})
     return best.program
 

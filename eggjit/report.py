@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 from eggjit.egraph import Tally
 from eggjit.extract.cost import Estimate
 
+WORTHWHILE = 0.97  # of the estimated time as written
+
 
 class Timing(NamedTuple):
     name: str
@@ -30,6 +32,7 @@ class Report:
     numerics: str
     rules: dict[str, Tally] = field(default_factory=dict)  # each rule that matched
     rules_used: list[str] = field(default_factory=list)  # those behind the chosen form
+    used_own_rules: bool = False  # whether one of those is the user's
     passes: list[Timing] = field(default_factory=list)
     kernels: list[KernelReport] = field(default_factory=list)
     before: Estimate = field(default_factory=Estimate)
@@ -41,6 +44,11 @@ class Report:
     @property
     def rules_fired(self) -> dict[str, int]:
         return {name: tally.fired for name, tally in self.rules.items() if tally.fired}
+
+    @property
+    def is_worthwhile(self) -> bool:
+        """Whether `jit` should run the result. The cost model cannot tell a very small gain from a loss."""
+        return bool(self.kernels) or self.used_own_rules or self.after.seconds < WORTHWHILE * self.before.seconds
 
     def note(self, *notes: str) -> None:
         self.notes = list(dict.fromkeys([*self.notes, *notes]))

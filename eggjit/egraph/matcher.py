@@ -4,6 +4,7 @@ A node is a row of `node` and one row of `operand` for each operand, because row
 terms. Each left-hand side becomes a query that records the nodes of every match.
 """
 
+import itertools
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -73,6 +74,7 @@ def query(rule: Rule, number: int, ruleset: str) -> str:
             if operand.ops or (value(operand)[0] == "?" and named.count(operand.names[0]) > 1):
                 position = f"at{n}-{k}" if any(OPS[op].permute for op in pattern.ops) else k
                 atoms.append(f"(operand {n} {position} {value(operand)})")
+    atoms += [f"(!= {nodes[a]} {nodes[b]})" for a, b in itertools.combinations(rule.patterns, 2)]
     found = f"(match{len(nodes)} {number} {' '.join(nodes.values())})"
     return f"; {rule.name}\n(rule ({' '.join(atoms)})\n      ({found}) :ruleset {ruleset})"
 

@@ -46,6 +46,8 @@ def saturate(program: Program, rules: RuleSet, numerics: str, budget: Budget = B
         run = Run(EGraph(program, matcher, Facts(rules.of_kind("fact"))), budget)
         for stage in rules.stages:
             run.stage(stage)
+            if stage == rules.stages[0]:
+                run.graph.normalized, run.graph.simplified = len(run.graph.nodes), set(run.graph.replaced)
     return Saturation(run.graph, dict(run.tallies), list(run.stops), run.timed_out)
 
 
@@ -116,10 +118,8 @@ class Run:
             graph.revive([new])
             if graph.step and graph.made_by.get(new) is not graph.step:
                 graph.shortcuts.append(graph.step)
-        # A value must keep a node that rules can see, and that does not lead straight back to it.
-        others = [k for k in graph.classes[graph.find(new)] if k != old and k not in graph.replaced]
-        if rule.replaces and old != new and any(graph.find(old) not in graph.nodes[k].args for k in others):
-            graph.replaced.add(old)
+        if rule.replaces and old != new:
+            graph.replace(old)
         return is_new
 
 

@@ -116,7 +116,7 @@ def node_estimates(program: Program, target: Target) -> list[Estimate]:
             sizes += [node.type.bytes] * stored[k]
             memory = sum(map(target.traffic, sizes))
             seconds = max(compute, memory) if multiplies_matrices(node) else compute + memory
-            estimates.append(Estimate(seconds + target.launch * stored[k], operations, sum(sizes)))
+            estimates.append(Estimate(seconds + target.launch * (stored[k] or 1e-3), operations, sum(sizes)))
     return estimates
 
 

@@ -10,7 +10,8 @@ from eggjit.extract.search import extract
 from eggjit.ir import Builder, Program
 from eggjit.targets import Target
 
-NOVELTY = 1.05  # what a rewritten node must save, so that the program as written wins near-ties
+NOVELTY = 1.05  # what a node from after the first stage must save, so that the user's own form wins near-ties
+UNSIMPLIFIED = 1.5  # on the cost of a node that the first stage replaced
 
 
 class Form(NamedTuple):
@@ -19,7 +20,7 @@ class Form(NamedTuple):
 
 
 def forms(egraph: EGraph, target: Target, fuses: bool) -> Iterator[Form]:
-    """The cheapest form for XLA and, if kernels may be made, the cheapest were everything fused."""
+    """If kernels may be made, the cheapest form were everything fused; then the cheapest for XLA alone."""
     program = egraph.program
     written = len(program.nodes)
     # A product of many operands is only a step between orders.
@@ -27,22 +28,16 @@ def forms(egraph: EGraph, target: Target, fuses: bool) -> Iterator[Form]:
     numbers = [k for k, node in enumerate(egraph.nodes) if k not in egraph.duplicates and not is_step(k, node)]
     before = dict(zip(program.effects[1:], program.effects))
     operands = lambda k: (*egraph.nodes[k].args, *([before[k]] if k in before else ()))
-    owners = [egraph.find(k) for k in numbers]
+    # A value is known by its first node. The extractor takes one that has no node here as out of reach.
+    owners = list(map(egraph.find, numbers))
     children = [tuple(map(egraph.find, operands(k))) for k in numbers]
     roots = [egraph.find(k) for k in (*program.outputs, *program.effects)]
-    # Values are numbered by their first node, and the extractor wants every number to have one.
-    dense = {value: n for n, value in enumerate(dict.fromkeys([*owners, *(c for cs in children for c in cs)]))}
-    missing = len(dense) - len(set(owners))
-    start = {dense[k]: n for n, k in enumerate(numbers) if k < written and egraph.find(k) == k}
+    start = {k: n for n, k in enumerate(numbers) if k < written and egraph.find(k) == k}
     costs = [additive_costs(egraph.nodes[k], list(map(egraph.type, egraph.nodes[k].args)), target) for k in numbers]
+    weights = [UNSIMPLIFIED if k in egraph.simplified else NOVELTY if k >= egraph.normalized else 1 for k in numbers]
     found: list[list[int]] = []
-    for model in range(1 + fuses):
-        graph = Graph(
-            [*map(dense.__getitem__, owners), *range(len(dense) - missing, len(dense))],
-            [*(tuple(map(dense.__getitem__, cs)) for cs in children), *((len(dense) - 1,),) * missing],
-            [*(cost[model] * (NOVELTY if k >= written else 1) for k, cost in zip(numbers, costs)), *[0.0] * missing],
-            list(map(dense.__getitem__, roots)),
-        )
+    for is_fused in (True, False)[not fuses :]:
+        graph = Graph(owners, children, [cost[is_fused] * weight for cost, weight in zip(costs, weights)], roots)
         chosen = sorted(numbers[n] for n in reachable(graph, extract(graph, start)).values())
         if chosen not in found:
             found.append(chosen)

@@ -1,5 +1,6 @@
 """An e-graph with additive costs, as the extractors see it."""
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -16,9 +17,13 @@ class Graph:
     roots: Sequence[int]
 
     @cached_property
+    def size(self) -> int:
+        return 1 + max(itertools.chain(self.owner, *self.children), default=-1)
+
+    @cached_property
     def members(self) -> list[list[int]]:
         """The nodes of each class."""
-        members: list[list[int]] = [[] for _ in range(max(self.owner, default=-1) + 1)]
+        members: list[list[int]] = [[] for _ in range(self.size)]
         for node, eclass in enumerate(self.owner):
             members[eclass].append(node)
         return members

@@ -86,7 +86,7 @@ def held_values(flow: Flow, group: Group) -> dict[int, str]:
         is_repeated = len(passes[k]) > 1 or any(size > SHORT * long_points(kind.shape) for _, size in passes[k])
         feeds_product = any(multiplies_matrices(flow.nodes[user]) for user in users[k])
         fits = row * kind.bytes / kind.size * ROWS_HELD <= near.bytes
-        if can_hold and fits and row > SHORT and is_repeated and (feeds_product or work[k] > WORTH_HOLDING):
+        if users[k] and can_hold and fits and row > SHORT and is_repeated and (feeds_product or work[k] > WORTH_HOLDING):
             held.setdefault(k, near.name)
         if k in held or not is_short(nest):
             passes[k] = own
