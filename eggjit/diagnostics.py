@@ -32,7 +32,12 @@ class Diagnostic:
             start = max(0, place.column - 100)
             shown = place.text[start : start + 160].replace("\t", " ")
             lines += [f"    {shown}", f"    {' ' * (place.column - start)}^"] if shown else []
-        return "\n".join([*lines, f"  fix: {self.fix}"])
+        return "\n".join(map(printable, [*lines, f"  fix: {self.fix}"]))
+
+
+def printable(text: str) -> str:
+    """One line that a terminal shows as it is, with the same length."""
+    return "".join(character if character.isprintable() else "?" for character in text)
 
 
 class EggjitError(ValueError):
@@ -55,30 +60,47 @@ def suggest(name: str, known: Iterable[str], otherwise: str) -> str:
     return f"did you mean `{close[0]}`?" if close else otherwise
 
 
-def read_text(path: str | Path) -> str:
+def read_text(path: str | Path, max_characters: int = 64 << 20) -> str:
     try:
-        return Path(path).read_text(encoding="utf-8-sig")
+        with open(path, encoding="utf-8-sig") as file:
+            return limited(file.read(max_characters + 1), str(path), max_characters)
     except UnicodeDecodeError:
         raise error("F002", f"{path} is not UTF-8 text", "save it as UTF-8") from None
+    except EggjitError:
+        raise
     except (OSError, ValueError) as problem:
-        raise error("F001", f"cannot read {path}: {problem}", "check the path") from None
+        raise error("F001", f"cannot read {path}: {getattr(problem, 'strerror', problem)}", "check the path") from None
+
+
+def write_text(path: str | Path, text: str) -> None:
+    try:
+        Path(path).write_text(text, encoding="utf-8")
+    except (OSError, ValueError) as problem:
+        raise error("F001", f"cannot write {path}: {getattr(problem, 'strerror', problem)}", "check the path") from None
+
+
+def limited(text: str, file: str, max_characters: int) -> str:
+    if len(text) > max_characters:
+        raise error("F003", f"{file} has over {max_characters:,} characters", "split it")
+    return text
 
 
 class Source:
     """Text in Python's syntax. It is parsed and never run."""
 
     def __init__(self, text: str, file: str, max_characters: int):
-        if len(text) > max_characters:
-            raise error("F003", f"{file} has over {max_characters:,} characters", "split it")
-        self.file = file
+        self.file, text = file, limited(text, file, max_characters)
         self.lines = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n").split("\n")
 
     def at(self, line: int, column: int = 0) -> Place:
         line = min(max(line, 1), len(self.lines))
         return Place(self.file, line, min(max(column, 0), len(self.lines[line - 1])), self.lines[line - 1])
 
-    def place(self, node: ast.AST) -> Place:
-        return self.at(getattr(node, "lineno", 1), getattr(node, "col_offset", 0))
+    def place(self, node: ast.AST, first_line: int = 1) -> Place:
+        """Where a part of `parse(text, first_line)` starts. Python counts its column in bytes."""
+        line = getattr(node, "lineno", 1) + first_line - 1
+        before = self.at(line).text.encode(errors="replace")[: getattr(node, "col_offset", 0)]
+        return self.at(line, len(before.decode(errors="ignore")))
 
     def parse(self, text: str, first_line: int = 1) -> ast.Module:
         """Parses `text`, which has the layout that this source has from `first_line` on."""
@@ -88,15 +110,15 @@ class Source:
                 tree = ast.parse(text)
         except SyntaxError as problem:
             place = self.at((problem.lineno or 1) + first_line - 1, (problem.offset or 1) - 1)
-            raise error("F004", problem.msg, "write expressions in Python's syntax", place) from None
+            raise error(
+                "F004", problem.msg.split(" (detected")[0], "write expressions in Python's syntax", place
+            ) from None
         except ValueError as problem:
             raise error("F004", str(problem), "save the file as plain UTF-8 text", self.at(first_line)) from None
         except (RecursionError, MemoryError):
             raise error("F005", *too_deep, self.at(first_line)) from None
-        ast.increment_lineno(tree, first_line - 1)
         level: list[ast.AST] = [tree]
         for _ in range(MAX_NESTING):
-            level = [child for node in level for child in ast.iter_child_nodes(node)]
-        if level:
-            raise error("F005", *too_deep, self.place(next((n for n in level if hasattr(n, "lineno")), tree)))
-        return tree
+            if not (level := [child for node in level for child in ast.iter_child_nodes(node)]):
+                return tree
+        raise error("F005", *too_deep, self.place(next((n for n in level if hasattr(n, "lineno")), tree), first_line))

@@ -4,12 +4,13 @@ import ast
 import base64
 import binascii
 import math
+import re
 from typing import Any
 
 import numpy as np
 
 from eggjit import compat
-from eggjit.diagnostics import Diagnostic, EggjitError, Source, error, suggest
+from eggjit.diagnostics import Diagnostic, EggjitError, Source, error, limited, suggest
 from eggjit.ir import foreign
 from eggjit.ir.layout import Data, is_number
 from eggjit.ir.op import OPS, IllTyped, is_shape
@@ -17,6 +18,8 @@ from eggjit.ir.program import Builder, Program
 from eggjit.ir.types import DTYPES, KINDS, Type, scalar, tuple_of
 
 MAX_CHARACTERS = 64 << 20
+MAX_CODE = 8 << 20  # characters outside strings; a syntax tree takes a hundred times the memory of its text
+MAX_PROBLEMS = 100
 MAX_BODY_DEPTH = 32
 MAX_EXPANDED_NODES = 1 << 20
 MAX_ELEMENTS = 1 << 60
@@ -30,6 +33,7 @@ class Unreadable(Exception):
 def parse(text: str, file: str = "<text>") -> Program:
     """The last `def` of `text`. Raises EggjitError with every fault."""
     reader = Reader(Source(text, file, MAX_CHARACTERS))
+    limited(re.sub(r"'[\w+/=]*'", "", text), f"{file}, less its constants,", MAX_CODE)
     program = None
     for definition in reader.source.parse("\n".join(reader.source.lines)).body:
         program = reader.attempt(reader.definition, definition)
@@ -52,7 +56,7 @@ class Reader:
 
     def attempt(self, read: Any, *args: Any) -> Any:
         try:
-            return read(*args)
+            return read(*args) if len(self.problems) < MAX_PROBLEMS else None
         except EggjitError as problem:
             self.problems += problem.diagnostics
         except Unreadable:

@@ -3,6 +3,7 @@
 import ast
 import math
 import operator
+import reprlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -16,8 +17,10 @@ from eggjit.rules.pattern import PRECISION, Bindings, Variable, bind
 from eggjit.rules.terms import Member, Term
 
 ROOT = "="  # binds the value being rewritten, which gives a lone number its type
+STEPS = "+"  # binds a count of the turns that all `for` clauses have taken in one application
 CONSTANTS = {"inf": math.inf, "nan": math.nan}
 MAX_ITEMS = 1024
+MAX_STEPS = 10_000
 
 # Python's operator: the op on arrays, and the function on attributes
 OPERATORS: dict[type, tuple[str | None, Callable[..., Any] | None]] = {
@@ -75,9 +78,11 @@ def satisfy(clauses: Sequence[Any], bound: Bindings, failed: list[ast.expr] | No
     clause, options = clauses[0], []
     if isinstance(clause, ast.comprehension):
         for item in evaluate(clause.iter, bound, False):
+            if STEPS in bound and next(bound[STEPS]) > MAX_STEPS:
+                raise ValueError(f"its `for` clauses take over {MAX_STEPS:,} turns")
             found: Bindings = {}
             if not bind(target(clause.target), item, found):
-                raise ValueError(f"cannot unpack {item!r:.60} into `{ast.unparse(clause.target)}`")
+                raise ValueError(f"cannot unpack {reprlib.repr(item)} into `{ast.unparse(clause.target)}`")
             options.append(bound | found)
     elif evaluate(clause, bound, False):
         options.append(bound)
@@ -130,8 +135,10 @@ def operate(kind: type, args: Sequence[Any], bound: Bindings, builds: bool) -> A
     op, function = OPERATORS[kind]
     if not (builds and op and any(isinstance(x, Term) for x in args)):
         is_bounded = issubclass(kind, ast.cmpop | ast.Not) or all(isinstance(x, int | float) for x in args)
+        if any(isinstance(x, Term) for x in args) and any(isinstance(x, int | float) for x in args):
+            raise TypeError("a guard cannot see the elements of an array")
         if function is None or not is_bounded or any(type(x) is int and x.bit_length() > 1024 for x in args):
-            raise TypeError(f"this operator cannot take {' and '.join(f'{x!r:.30}' for x in args)}")
+            raise TypeError(f"this operator cannot take {' and '.join(map(reprlib.repr, args))}")
         return function(*args)
     if kind is ast.Pow and type(args[1]) is int:
         return build("integer_pow", args[:1], args[1:], bound)

@@ -1,5 +1,7 @@
 """Facts about values. `fact` rules derive them when a guard asks, and all that apply are merged."""
 
+import ast
+import math
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -24,8 +26,9 @@ class Fact(NamedTuple):
 
 
 def narrowed(known: tuple[Any, Any], kind: Type, low: Any, high: Any) -> tuple[Any, Any]:
-    """Bounds that leave the type say only that the value may have wrapped around."""
+    """Finite bounds that leave the type say only that the value may have wrapped around."""
     least, greatest = extremes(kind.dtype)
+    low, high = least if low == -math.inf else low, greatest if high == math.inf else high
     return (max(known[0], low), min(known[1], high)) if least <= low <= high <= greatest else known
 
 
@@ -49,6 +52,12 @@ FACTS = {
     "symmetric": matrix_fact(is_symmetric),
     "lower_triangular": matrix_fact(lambda x: not np.triu(x != 0, 1).any()),
     "upper_triangular": matrix_fact(lambda x: not np.tril(x != 0, -1).any()),
+}
+# Other ways to state those. name: its count of arguments, and the facts that it makes of their syntax trees
+SHORTHANDS: dict[str, tuple[int, Callable[..., list[tuple[str, list[ast.expr]]]]]] = {
+    "constant": (1, lambda value: [("bounds", [value, value])]),
+    "nonnegative": (0, lambda: [("bounds", [ast.Constant(0), ast.Constant(math.inf)])]),
+    "diagonal": (0, lambda: [("lower_triangular", []), ("upper_triangular", [])]),
 }
 
 

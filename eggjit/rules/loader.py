@@ -2,11 +2,9 @@
 
 import ast
 import hashlib
-import io
 import os
 import re
-import tokenize
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
@@ -14,18 +12,21 @@ from typing import Any, NamedTuple
 
 from eggjit.diagnostics import Diagnostic, EggjitError, Place, Source, error, read_text, suggest
 from eggjit.ir import OPS
-from eggjit.rules.expression import clauses_of
-from eggjit.rules.facts import FACTS
-from eggjit.rules.functions import FUNCTIONS
 from eggjit.options import NUMERICS
+from eggjit.rules.expression import clauses_of
+from eggjit.rules.facts import FACTS, SHORTHANDS
+from eggjit.rules.functions import FUNCTIONS
 from eggjit.rules.rule import Rule, RuleSet
-from eggjit.rules.sides import MAX_LOOPS, NAMED_OPS, REFERENCE, Definition, Sides
+from eggjit.rules.sides import NAMED_OPS, Definition, Sides
+from eggjit.rules.statement import REFERENCE, Statement, statements
 
 SHIPPED = Path(__file__).parent
 DEFAULT = SHIPPED / "default.rules"
 MAX_CHARACTERS = 1 << 20
 MAX_STATEMENT = 4000
 MAX_IMPORT_DEPTH = 16
+MAX_LOOPS = 4
+MAX_PROBLEMS = 100
 
 NAME = r"[A-Za-z_]\w*"
 NAMES = rf"{NAME}(?:\s*,\s*{NAME})*"
@@ -54,7 +55,7 @@ def load_rules(paths: Iterable[str | os.PathLike[str]] | str | os.PathLike[str] 
     paths = [paths] if isinstance(paths, str | os.PathLike) else paths
     files = [DEFAULT, *(locate(path, Path()) for path in paths)]
     rules, read = parse_files(tuple(files))
-    if any(path.parent != SHIPPED and read_text(path) != text for path, text in read):
+    if any(path.parent != SHIPPED and read_text(path, MAX_CHARACTERS) != text for path, text in read):
         parse_files.cache_clear()
         rules, _ = parse_files(tuple(files))
     return rules
@@ -81,55 +82,6 @@ def shipped_loader() -> "Loader":
     loader = Loader()
     loader.read(DEFAULT, 0)
     return loader
-
-
-class Statement:
-    """One declaration: a line, and the indented lines after it. Comments are blanked."""
-
-    def __init__(self, source: Source, first: int, last: int):
-        self.source, self.first = source, first
-        blank = lambda found: found[0] if found[0][0] != "#" else ""
-        self.text = re.sub(r""""[^"\n]*"|'[^'\n]*'|#.*""", blank, "\n".join(source.lines[first - 1 : last])).rstrip()
-
-    def place(self, offset: int) -> Place:
-        before = self.text[:offset]
-        return self.source.at(self.first + before.count("\n"), offset - before.rfind("\n") - 1)
-
-    def find(self, start: int, *words: str) -> int:
-        """Where one of `words` first stands outside brackets, or the end."""
-        depth, line = 0, self.text[start:].replace("\n", " ").replace("\t", " ")
-        try:
-            for token in tokenize.generate_tokens(io.StringIO(line).readline):
-                depth += (token.string in ("(", "[", "{")) - (token.string in (")", "]", "}"))
-                is_word = token.string in words or (
-                    token.type == tokenize.OP and line.startswith(words, token.start[1])
-                )
-                if is_word and not depth:
-                    return start + token.start[1]
-        except (tokenize.TokenError, SyntaxError, ValueError):
-            pass  # parsing the same text will say what is wrong, and where
-        return len(self.text)
-
-    def parse(self, start: int, stop: int, opening: str = "(") -> Any:
-        """The expression between two offsets."""
-        if opening == "(" and not self.text[start:stop].strip():
-            raise error("R001", "expected an expression", REFERENCE, self.place(start))
-        layout = re.sub(r"[^\n]", " ", self.text[:start]) + self.text[start:stop]
-        match self.source.parse(f"{opening}\n{layout})", self.first - 1).body:
-            case [ast.Expr(tree)] if opening == "(" or isinstance(tree, ast.GeneratorExp):
-                return tree
-        raise error("R001", "a bracket closes too early", "balance the brackets", self.place(start))
-
-    def parse_each(self, start: int, stop: int) -> list[ast.expr]:
-        tree = self.parse(start, stop)
-        return tree.elts if isinstance(tree, ast.Tuple) and tree.elts else [tree]
-
-
-def statements(source: Source) -> Iterator[Statement]:
-    starts = [k + 1 for k, line in enumerate(source.lines) if re.match(r"[^\s#]", line)]
-    first = next((k + 1 for k, line in enumerate(source.lines) if re.match(r"\s*[^\s#]", line)), None)
-    starts = sorted({first, *starts}) if first else []
-    return (Statement(source, start, stop - 1) for start, stop in zip(starts, [*starts[1:], len(source.lines) + 1]))
 
 
 class Loader:
@@ -160,14 +112,15 @@ class Loader:
     def read(self, path: Path, depth: int) -> None:
         if any(file.path == path for file in self.files):
             return
-        self.files.append(File(path, read_text(path)))
+        self.files.append(File(path, read_text(path, MAX_CHARACTERS)))
         outer_stage, self.stage = self.stage, []
         for statement in statements(Source(self.files[-1].text, str(path), MAX_CHARACTERS)):
-            self.attempt(self.statement, statement, path, depth)
+            if len(self.problems) < MAX_PROBLEMS:
+                self.attempt(self.statement, statement, path, depth)
         self.stage = outer_stage
 
     def statement(self, s: Statement, path: Path, depth: int) -> None:
-        keyword, at = s.text.split()[0], s.place(0)
+        keyword, at = s.text.split()[0], s.place(len(s.text) - len(s.text.lstrip()))
         if len(s.text) > MAX_STATEMENT:
             raise error("R002", f"a statement has over {MAX_STATEMENT:,} characters", "split it", at)
         if keyword not in STATEMENTS:
@@ -194,25 +147,27 @@ class Loader:
             case "import":
                 if depth == MAX_IMPORT_DEPTH or not os.path.isfile(found := locate(head[1], path.parent)):
                     fix = f"give a path from this file's folder, and nest imports at most {MAX_IMPORT_DEPTH} deep"
-                    raise error("R011", f"cannot import {head[1]!r}", fix, s.place(head.start(1)))
+                    raise s.refuse("R011", head.start(1), f"cannot import {head[1]!r}", fix)
                 self.read(found, depth + 1)
 
     def declare(self, s: Statement, keyword: str, head: re.Match[str], words: list[str]) -> None:
-        name, sides = head[1], Sides(s.source, self.families, self.definitions)
+        name, sides = head[1], Sides(s, self.families, self.definitions)
         if any(name in taken for taken in (OPS, FUNCTIONS, FACTS, self.families, self.definitions, ["maybe_view"])):
-            raise error("R003", f"the name `{name}` is taken", "choose another", s.place(head.start(1)))
+            raise s.refuse("R003", head.start(1), f"the name `{name}` is taken", "choose another")
         if keyword == "op":
-            meaning = sides.expanded(s.parse(head.end(), len(s.text)))
+            if len(set(words)) < len(words):
+                raise s.refuse("R003", head.start(2), "two parameters have one name", "give each its own")
+            meaning = sides.expanded(s.parse(head.end(), s.find(head.end())))
             sides.checked(meaning, set(words), builds=True)
             if any(isinstance(node, ast.comprehension) for node in ast.walk(meaning)):
-                raise sides.refuse("R004", meaning, "the meaning of an op cannot hold `for`", "move it to the rule")
+                raise s.refuse("R004", meaning, "the meaning of an op cannot hold `for`", "move it to the rule")
             self.definitions[name] = Definition(tuple(words), meaning)
             return
         members: list[str] = []
         for word in words:
             if not (found := self.families.get(word) or [op for op in NAMED_OPS if word in (op, *OPS[op].tags)]):
                 fix = suggest(word, [*NAMED_OPS, *self.families], REFERENCE)
-                raise error("R005", f"there is no op `{word}`", fix, s.place(s.text.index(word, head.start(2))))
+                raise s.refuse("R005", s.find(head.start(2), word), f"there is no op `{word}`", fix)
             members += found
         self.families[name] = tuple(dict.fromkeys(members))
 
@@ -223,45 +178,44 @@ class Loader:
         rule = Rule(kind, name, (), (), (), at, " ".join(s.text.split()), stages=tuple(self.stage))
         if kind == "rule" and (words[0] not in NUMERICS or words[1:] not in ([], ["replace"])):
             fix = f"write one of {', '.join(NUMERICS)}, and then `replace` or nothing"
-            raise error("R012", f"`{head[2]}` is not a class", fix, s.place(head.start(2)))
+            raise s.refuse("R012", head.start(2), f"`{head[2]}` is not a class", fix)
         arrow = s.find(head.end(), *(("if", "for") if kind == "place" else ("=>", "<=>")))
-        left = s.parse_each(head.end(), arrow)
+        if kind != "place" and arrow == len(s.text):
+            raise s.refuse("R001", arrow, "expected `=>`", f"write it like `{STATEMENTS[kind][1]}`")
+        left, is_two_way = s.parse_each(head.end(), arrow), s.text.startswith("<", arrow)
+        if kind != "rule" and (len(left) > 1 or is_two_way):
+            raise s.refuse("R013", left[-1], f"a `{kind}` has one pattern, and goes one way", "write one for each")
         if kind == "place":
-            return self.add(s, replace(rule, subject=(head[2], head[3])), left[:1], [], arrow)
-        if arrow == len(s.text):
-            raise error("R001", "expected `=>`", f"write it like `{STATEMENTS[kind][1]}`", s.place(arrow))
+            return self.add(s, replace(rule, subject=(head[2], head[3])), left, [], arrow)
         start = s.text.index(">", arrow) + 1
         right = s.parse_each(start, guards := s.find(start, "if", "for"))
-        if len(right) > len(left) or (s.text[arrow] == "<" and len(right) < len(left)):
-            raise error("R013", "the sides have different numbers of terms", "give each a pattern", s.place(start))
+        if len(right) > len(left) or (is_two_way and len(right) < len(left)):
+            raise s.refuse("R013", right[0], "the sides have different numbers of terms", "give each a pattern")
         if kind == "fact":
-            fact, claim = getattr(right[0], "func", right[0]), getattr(right[0], "args", [])
-            if len(left) > 1 or getattr(FACTS.get(getattr(fact, "id", "")), "arity", None) != len(claim):
-                fix = f"give one pattern, and one of {', '.join(FACTS)}; bounds takes the least and the greatest"
-                raise error("R014", "this is not a fact", fix, s.source.place(fact))
-            return self.add(s, replace(rule, subject=(fact.id,)), left, claim, guards)  # type: ignore[union-attr]
+            for fact, claim in claims(s, right[0]):
+                self.add(s, replace(rule, subject=(fact,)), left, claim, guards)
+            return
         rule = replace(rule, numerics=words[0], replaces="replace" in words)
-        if s.text[arrow] == "<" and rule.replaces:
-            raise error("R012", "a two-way rule cannot replace", "remove `replace`, or use `=>`", s.place(arrow))
+        if is_two_way and rule.replaces:
+            raise s.refuse("R012", arrow, "a two-way rule cannot replace", "remove `replace`, or use `=>`")
         self.add(s, rule, left, right, guards)
-        if s.text[arrow] == "<":
+        if is_two_way:
             self.add(s, rule, right, left, guards)
 
     def add(self, s: Statement, rule: Rule, left: list[ast.expr], right: list[ast.expr], guards: int) -> None:
-        sides = Sides(s.source, self.families, self.definitions)
-        forms, bound = sides.left(left)
-        tail = sides.expanded(s.parse(guards, len(s.text), "(0 for _ in ()"))
-        right = [sides.expanded(tree) for tree in right]
-        if (
-            sum(isinstance(node, ast.comprehension) for tree in (tail, *right) for node in ast.walk(tree))
-            > MAX_LOOPS + 1
-        ):
+        if sum(token == "for" for token, _ in s.tokens) > MAX_LOOPS:
             raise error("R002", f"a rule has over {MAX_LOOPS} `for` clauses", "split it", rule.place)
-        sides.checked_clauses(tail.generators, bound)
-        for tree in right:
+        sides = Sides(s, self.families, self.definitions)
+        forms, bound = sides.left(left)
+        clauses = []
+        if guards < len(s.text):  # they are parsed as the tail of a comprehension
+            tail = sides.expanded(s.parse(guards, s.find(guards), "(0 for _ in ()"))
+            sides.checked_clauses(tail.generators, bound)
+            clauses = clauses_of(tail.generators)[1:]
+        results = tuple(map(sides.expanded, right))
+        for tree in results:
             sides.checked(tree, bound, builds=rule.kind == "rule")
-        clauses = tuple(clauses_of(tail.generators)[1:])
-        self.rules += [replace(rule, patterns=form, results=tuple(right), clauses=clauses) for form in forms]
+        self.rules += [replace(rule, patterns=form, results=results, clauses=tuple(clauses)) for form in forms]
 
     def finish(self) -> RuleSet:
         for what, uses, known in (("rule", self.disabled, self.places), ("stage", self.stage_uses, self.stages)):
@@ -272,3 +226,16 @@ class Loader:
             raise EggjitError(*self.problems)
         digest = hashlib.sha256(repr([file.text for file in self.files]).encode()).hexdigest()
         return RuleSet(tuple(self.rules), tuple(self.stages), tuple(self.moves), frozenset(self.disabled), digest)
+
+
+def claims(s: Statement, tree: ast.expr) -> list[tuple[str, list[ast.expr]]]:
+    """The facts that the right side of a `fact` states, each with its arguments."""
+    match tree:
+        case ast.Call(ast.Name(name), args, []) if not any(isinstance(arg, ast.Starred) for arg in args):
+            if name in FACTS and len(args) == FACTS[name].arity:
+                return [(name, args)]
+            if name in SHORTHANDS and len(args) == SHORTHANDS[name][0]:
+                return SHORTHANDS[name][1](*args)
+    arities = {name: row[0] for name, row in (FACTS | SHORTHANDS).items()}
+    forms = (f"{name}({', '.join(['NUMBER'] * arity)})" for name, arity in arities.items())
+    raise s.refuse("R014", tree, "this is not a fact", f"write one of {', '.join(forms)}")

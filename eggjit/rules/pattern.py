@@ -1,5 +1,6 @@
 """Left-hand sides, and how they bind variables."""
 
+import ast
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -36,6 +37,7 @@ class Pattern:
     family: str | None = None
     form: str | None = None  # a key of FORMS
     own_axes: Any = None  # matched with the axes of a view that changes nothing
+    tree: ast.expr | None = None  # as it was written
 
     def walk(self) -> Iterator["Pattern"]:
         yield self

@@ -1,6 +1,7 @@
 """What a rule file declares, and how one declaration applies to one match."""
 
 import ast
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 from eggjit.diagnostics import Place, error
 from eggjit.ir import IllTyped
 from eggjit.options import NUMERICS
-from eggjit.rules.expression import ROOT, as_term, evaluate, satisfy
+from eggjit.rules.expression import ROOT, STEPS, as_term, evaluate, satisfy
 from eggjit.rules.pattern import Bindings, Pattern
 from eggjit.rules.terms import Term
 
@@ -34,7 +35,7 @@ class Rule:
     def outcomes(self, bound: Bindings, roots: list[Term], failed: list[Any] | None = None) -> Iterator[list[Any]]:
         """The results for each way to meet the guards. A guard that fails, or an IllTyped, is appended to `failed`."""
         try:
-            for each in satisfy(self.clauses, bound | {ROOT: roots[0]}, failed):
+            for each in satisfy(self.clauses, bound | {ROOT: roots[0], STEPS: itertools.count()}, failed):
                 try:
                     yield [self.result(tree, each | {ROOT: root}) for tree, root in zip(self.results, self.each(roots))]
                 except IllTyped as problem:

@@ -7,16 +7,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from eggjit.diagnostics import EggjitError, Source, error, suggest
+from eggjit.diagnostics import suggest
 from eggjit.ir import OPS
 from eggjit.rules.expression import CONSTANTS, EVALUATORS, OPERATORS, clauses_of
 from eggjit.rules.functions import FUNCTIONS, takes
 from eggjit.rules.pattern import Pattern, Variable
+from eggjit.rules.statement import REFERENCE, Statement
 
 MAX_SIZE = 2000  # of one side's syntax tree, with declared ops written out
 MAX_PATTERN_OPS = 12
-MAX_LOOPS = 4
-REFERENCE = "see docs/rule-language.md"
 # Ops that rules may name. The others hold programs or Python objects.
 NAMED_OPS = [name for name, op in OPS.items() if "structural" not in op.tags or name == "move"]
 
@@ -29,11 +28,10 @@ class Definition(NamedTuple):
 
 
 class Sides:
-    def __init__(self, source: Source, families: dict[str, tuple[str, ...]], definitions: dict[str, Definition]):
-        self.source, self.families, self.definitions = source, families, definitions
-
-    def refuse(self, code: str, tree: ast.AST, message: str, fix: str = REFERENCE) -> EggjitError:
-        return error(code, message, fix, self.source.place(tree))
+    def __init__(self, statement: Statement, families: dict[str, tuple[str, ...]], definitions: dict[str, Definition]):
+        self.refuse, self.families, self.definitions = statement.refuse, families, definitions
+        self.has_declared_ops = any(token in definitions for token, _ in statement.tokens)
+        self.arrays: set[str] = set()  # the variables that stand for operands
 
     def expanded(self, tree: Any) -> Any:
         """With each declared op replaced by its meaning, which takes the place of the call in messages."""
@@ -53,12 +51,16 @@ class Sides:
                 setattr(new, field, rebuilt(child, values, at, depth + 1))
             new = ast.copy_location(new, at) if at else new
             if isinstance(new, ast.Call) and (known := self.definitions.get(getattr(new.func, "id", ""))):
-                if len(new.args) != len(known.parameters) or any(isinstance(x, ast.Starred) for x in new.args):
+                if (
+                    new.keywords
+                    or len(new.args) != len(known.parameters)
+                    or any(isinstance(x, ast.Starred) for x in new.args)
+                ):
                     raise self.refuse("R006", new, "wrong number of arguments", f"pass {', '.join(known.parameters)}")
                 return rebuilt(known.meaning, dict(zip(known.parameters, new.args)), new, depth + 1)
             return new
 
-        return rebuilt(tree, {}, None, 0)
+        return rebuilt(tree, {}, None, 0) if self.has_declared_ops else tree
 
     def callee(self, tree: ast.Call, others: Iterable[str] = ()) -> str:
         name = getattr(tree.func, "id", None)
@@ -106,9 +108,13 @@ class Sides:
                 if roles.setdefault(name, role) != role or (role != "a family" and name in self.families):
                     message = f"`{name}` is both {role} and {roles[name] if roles[name] != role else 'a family'}"
                     raise self.refuse("R008", tree, message, "give each its own name")
+        self.arrays = {name for name, role in roles.items() if role == "an operand"}
         return forms, set(roles)
 
     def patterns(self, tree: ast.expr) -> list[Pattern]:
+        return [replace(pattern, tree=tree) for pattern in self.forms(tree)]
+
+    def forms(self, tree: ast.expr) -> list[Pattern]:
         if isinstance(number := literal(tree), int | float):
             return [Pattern(("full",), attrs=(number,), form="literal")]
         match tree:
@@ -160,13 +166,28 @@ class Sides:
         """Adds the names that the clauses bind to `bound`."""
         for clause in clauses_of(generators):
             if not isinstance(clause, ast.comprehension):
-                self.checked(clause, bound, builds=False)
+                self.checked_test(clause, bound)
                 continue
             self.checked(clause.iter, bound, builds=False)
             for node in ast.walk(clause.target):
                 if not isinstance(node, ast.Name | ast.Tuple | ast.Store) or getattr(node, "id", "") in self.families:
                     raise self.refuse("R004", clause.target, "`for` binds new names, or tuples of them")
-                bound |= {node.id} - {"_"} if isinstance(node, ast.Name) else set()
+                if isinstance(node, ast.Name) and node.id != "_":
+                    bound.add(node.id)
+                    self.arrays.discard(node.id)
+
+    def checked_test(self, tree: ast.expr, bound: set[str]) -> None:
+        self.forbid_arrays([tree])
+        self.checked(tree, bound, builds=False)
+
+    def forbid_arrays(self, trees: Iterable[ast.AST]) -> None:
+        """`x != 0` would otherwise hold for every array, since no array is the number 0."""
+        for tree in filter(self.is_array, trees):
+            fix = "ask for a fact, as in `is_positive(x)` or `low(x) > 1`, or match `full(c, _, _)` and test `c`"
+            raise self.refuse("R010", tree, f"a guard cannot see the elements of `{ast.unparse(tree)}`", fix)
+
+    def is_array(self, tree: ast.AST) -> bool:
+        return isinstance(tree, ast.Name) and tree.id in self.arrays
 
     def checked(self, tree: ast.AST, bound: set[str], builds: bool) -> None:
         """Guards cannot build: they may call functions, but not ops."""
@@ -182,6 +203,20 @@ class Sides:
                 children = args
             case ast.Tuple(children) | ast.List(children):
                 pass
+            case ast.IfExp(test, body, otherwise):
+                self.checked_test(test, bound)
+                children = [body, otherwise]
+            case ast.BoolOp(_, tests) | ast.UnaryOp(ast.Not(), tests):
+                for test in tests if isinstance(tests, list) else [tests]:
+                    self.checked_test(test, bound)
+                children = []
+            case ast.Compare(left, [ast.Eq() | ast.NotEq()], [right]) if not builds:
+                if any(literal(side) is not Ellipsis for side in (left, right)):
+                    self.forbid_arrays(children)
+            case ast.Compare(_, [ast.In() | ast.NotIn()]):
+                pass
+            case ast.Compare() | ast.BinOp() | ast.UnaryOp() | ast.Attribute(attr="T") if not builds:
+                self.forbid_arrays(children)
             case ast.Constant() if literal(tree) is Ellipsis:
                 raise self.refuse("R004", tree, "a rule cannot hold this literal")
             case ast.Attribute(attr=name) if name != "T":
@@ -200,7 +235,7 @@ class Sides:
         if name in FUNCTIONS:
             if not any(isinstance(arg, ast.Starred) for arg in tree.args) and (form := takes(name, len(tree.args))):
                 raise self.refuse("R006", tree, f"wrong number of arguments to `{name}`", f"write {form}")
-        elif not builds and name != "abs":
+        elif not builds and (name != "abs" or any(map(self.is_array, tree.args))):
             raise self.refuse("R010", tree, f"a guard cannot apply the op `{name}`", "match it on the left")
         elif name in self.families and name not in bound:
             raise self.refuse("R009", tree, f"the left side does not choose a member of `{name}`", "use it there")
