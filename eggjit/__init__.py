@@ -7,14 +7,15 @@ from eggjit.diagnostics import EggjitError
 from eggjit.dropin import jit
 
 if TYPE_CHECKING:
+    from eggjit.explanation import explain
     from eggjit.ir import Program, parse
     from eggjit.pipeline import optimize
     from eggjit.tracing import trace
 
-__all__ = ["EggjitError", "Program", "jit", "optimize", "parse", "trace"]
+__all__ = ["EggjitError", "Program", "explain", "jit", "optimize", "parse", "trace"]
 
 # The compiler loads on first use, so that `import eggjit` is quick.
-HOMES = {"Program": "ir", "parse": "ir", "optimize": "pipeline", "trace": "tracing"}
+HOMES = {"Program": "ir", "parse": "ir", "optimize": "pipeline", "trace": "tracing", "explain": "explanation"}
 SUBPACKAGES = {"check"}
 
 

@@ -28,7 +28,7 @@ class EGraph:
         self.parents: dict[int, list[int]] = {}
         self.known: dict[Any, int] = {}
         self.replaced: set[int] = set()
-        self.just_replaced: list[int] = []
+        self.leaving: set[int] = set()  # replaced in this round. Guards see them until their successors arrive.
         self.duplicates: set[int] = set()
         self.normalized = 0  # how many nodes there were after the first stage
         self.simplified: set[int] = set()  # the nodes that it replaced
@@ -90,10 +90,6 @@ class EGraph:
                 self.drop_duplicate(number, twin)
         return number
 
-    def replace(self, number: int) -> None:
-        self.replaced.add(number)
-        self.just_replaced.append(number)
-
     def drop_duplicate(self, number: int, twin: int) -> None:
         self.replaced.add(number)
         self.duplicates.add(number)
@@ -120,11 +116,12 @@ class EGraph:
                     self.known[node.key] = min(number, twin)
                     self.drop_duplicate(max(number, twin), min(number, twin))
         # A value must keep a node that rules can see, and that does not lead straight back to it.
-        for number in self.just_replaced:
+        self.replaced |= self.leaving
+        for number in sorted(self.leaving):
             value = self.find(number)
             if all(value in node.args for node in self.members(value)):
                 self.replaced.discard(self.known.get(self.nodes[number].key, number))
-        self.just_replaced = []
+        self.leaving = set()
         self.facts.known.clear()
 
     def revive(self, values: Iterable[int]) -> None:

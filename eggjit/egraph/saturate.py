@@ -74,7 +74,7 @@ class Run:
             queue, self.waiting, has_changed = sorted([*found, *self.waiting]), [], False
             for row in queue:
                 rule, before = self.rules[row[0]], len(graph.nodes)
-                if not graph.replaced.isdisjoint(row[1:]):
+                if not (graph.replaced.isdisjoint(row[1:]) and graph.leaving.isdisjoint(row[1:])):
                     continue
                 if graph.find(row[1]) not in graph.live or stage not in (rule.stages or [stage]):
                     self.waiting.append(row)
@@ -119,7 +119,7 @@ class Run:
             if graph.step and graph.made_by.get(new) is not graph.step:
                 graph.shortcuts.append(graph.step)
         if rule.replaces and old != new:
-            graph.replace(old)
+            graph.leaving.add(old)
         return is_new
 
 

@@ -62,7 +62,8 @@ def additive_costs(node: Node, operands: Sequence[Type], target: Target) -> tupl
     _, compute, reads = demand(node, operands, target)
     traffic = target.traffic(node.type.bytes) + sum(map(target.traffic, () if is_map(node) else reads))
     launch = target.launch / (4 if is_map(node) else 1)
-    return launch + compute + traffic, launch + compute + traffic * FUSED_SHARE
+    can_fuse = OPS[node.op].nest is not None and "position" not in OPS[node.op].tags
+    return launch + compute + traffic, launch + compute + traffic * (FUSED_SHARE if can_fuse else 1)
 
 
 class Estimate(NamedTuple):

@@ -120,4 +120,4 @@ def placed(program: Program, rules: RuleSet) -> list[tuple[str, ...]]:
                     return rule.subject
         return ()
 
-    return [spaces(k) if OPS[node.op].nest else () for k, node in enumerate(program.nodes)]
+    return [spaces(k) if program.nest(node) else () for k, node in enumerate(program.nodes)]

@@ -1,6 +1,7 @@
 """Ops that address an array by the values of others."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
@@ -26,13 +27,13 @@ def infer_gather(types: Sequence[Type], text: str) -> Type:
     return Type(tuple(sizes[label] for label in spec.output), types[0].dtype)
 
 
-def permute_indices(order: tuple[int, ...], text: str) -> tuple[str] | None:
-    """The indices may come in any order, after the array."""
-    if order[0]:
+def permute_indices(arrays: int, order: tuple[int, ...], text: str) -> tuple[str] | None:
+    """The indices may come in any order, after the arrays."""
+    if order[:arrays] != tuple(range(arrays)):
         return None
-    spec = parse_spec(text)
-    source = spec.inputs[0].translate({ord(str(old - 1)): str(new) for new, old in enumerate(order[1:])})
-    return (Spec((source, *(spec.inputs[k] for k in order[1:])), spec.output).canonical(),)
+    spec, moved = parse_spec(text), [old - arrays for old in order[arrays:]]
+    source = spec.inputs[0].translate({ord(str(old)): str(new) for new, old in enumerate(moved)})
+    return (Spec((source, *(spec.inputs[k + 1] for k in moved)), spec.output).canonical(),)
 
 
 def positions(spec: Spec, x: np.ndarray, indices: Sequence[np.ndarray]) -> list[np.ndarray]:
@@ -115,11 +116,12 @@ def one_hot(xp: Any, index: Any, size: int) -> Any:
 # fmt: off
 define(
     "gather", None, {"spec": is_text}, infer_gather, gather, lower_gather, 4,
-    lambda types, text: parse_spec(text).nest([t.shape for t in types]), permute=permute_indices, tags="sparse",
+    lambda types, text: parse_spec(text).nest([t.shape for t in types]),
+    permute=partial(permute_indices, 1), tags="sparse",
 )
 define(
     "scatter_add", None, {"spec": is_text}, infer_scatter_add, scatter_add, lower_scatter_add,
-    flops=lambda types, _: 60 * types[1].size,
+    flops=lambda types, _: 60 * types[1].size, permute=partial(permute_indices, 2),
 )
 define(
     "one_hot", 1, {"size": is_count}, infer_one_hot,

@@ -104,6 +104,13 @@ def infer_concatenate(types: Sequence[Type], axis: int) -> Type:
     return resized(types[0], sum(t.shape[axis] for t in types))
 
 
+def nest_of_parts(parts: Sequence[Type], result: Type) -> Nest | None:
+    """Only if each part is one element long on the axes where it is shorter than the result."""
+    reads = [[axis if size == result.shape[axis] else None for axis, size in enumerate(t.shape)] for t in parts]
+    is_stack = all(loop is not None or size == 1 for t, own in zip(parts, reads) for loop, size in zip(own, t.shape))
+    return Nest(result.shape, len(result.shape), tuple(map(tuple, reads))) if is_stack else None
+
+
 def infer_iota(_: Sequence[Type], size: int, dtype: str) -> Type:
     require(KINDS[dtype] in "iu" and size - 1 <= np.iinfo(DTYPES[dtype]).max, f"{dtype} cannot count to {size}")
     return Type((size,), dtype)
@@ -153,10 +160,12 @@ define(
 define(
     "pad", 2, {"margins": rows_of(2)}, infer_pad, pad,
     lambda xs, margins: lax.pad(*xs, [(low, high, 0) for low, high in margins]),
+    nest=lambda types, margins: nest_of_parts(types, infer_pad(types, margins)),
     is_identity=lambda _, margins: not any(map(any, margins)),
 )
 define(
     "concatenate", None, {"axis": is_count}, infer_concatenate, np.concatenate, lax.concatenate,
+    nest=lambda types, axis: nest_of_parts(types, infer_concatenate(types, axis)),
     is_identity=lambda types, _: len(types) == 1,
 )
 # Inside a kernel: the value is held in this memory space, rounded as it stands.

@@ -36,7 +36,7 @@ class Op:
     evaluate: Callable[..., Any]  # its meaning, in NumPy
     lower: Callable[..., Any]  # the same in JAX
     work: float = 0.0  # simple instructions for each point of its nest
-    nest: Callable[..., Nest] | None = None
+    nest: Callable[..., Nest | None] | None = None
     flops: Callable[..., float] | None = None  # for ops with no nest
     permute: Callable[..., Any] | None = None  # the attributes for operands in another order, or None
     is_identity: Callable[..., bool] | None = None

@@ -1,7 +1,7 @@
 """Programs: immutable lists of typed nodes."""
 
 import hashlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -239,12 +239,13 @@ def map_bodies(program: Program, change: Callable[[Program], Program]) -> Progra
     return replace(program, nodes=tuple(nodes))
 
 
-def without_kernels(program: Program) -> Program:
+def without_kernels(program: Program, keep: Container[Program] = ()) -> Program:
+    """Inlines each kernel, unless its body is in `keep`."""
     builder = Builder(program.input_types)
     values: list[Any] = list(builder.inputs)
-    for op, args, attrs, _ in map_bodies(program, without_kernels).nodes[len(values) :]:
+    for op, args, attrs, _ in map_bodies(program, lambda body: without_kernels(body, keep)).nodes[len(values) :]:
         operands = [values[k] for k in args]
-        if op == "kernel":
+        if op == "kernel" and attrs[0] not in keep:
             values.append(builder.inline(attrs[0], operands))
         elif op == "item" and isinstance(operands[0], list):
             values.append(operands[0][attrs[0]])

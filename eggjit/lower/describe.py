@@ -113,6 +113,12 @@ class Describer:
             addend = self.expand(args[args[0] == mul], index)
             return self.value("fma", kind.dtype, [*self.factors(mul, index), addend])
         operands = self.operands(k, index)
+        if op == "concatenate":
+            return self.choose(index[attrs[0]], dict(enumerate(operands[:-1])), operands[-1])
+        if op == "pad":
+            for at, (low, high) in zip(index, attrs[0]):
+                operands[0] = self.choose(at, {low: operands[0]}, operands[1]) if low or high else operands[0]
+            return operands[0]
         if op == "one_hot":
             wide = "i32" if operands[0].dtype in ("i8", "u8", "i16", "u16") else operands[0].dtype
             return self.value("eq", "bool", [self.convert(x, wide) for x in (operands[0], self.position(index[-1]))])
@@ -127,6 +133,14 @@ class Describer:
                 index[dim] = self.clamped(index[dim], size) if (reads[dim] or 0) < 0 else index[dim]
             values[slot] = self.expand(args[slot], tuple(index))
         return [values[slot] for slot in range(len(args))]
+
+    def choose(self, at: Position, cases: dict[int, Value], otherwise: Value) -> Value:
+        if isinstance(at, int):
+            return cases.get(at, otherwise)
+        for position, value in cases.items():
+            is_here = self.value("eq", "bool", [self.position(at), self.position(position)])
+            otherwise = self.value("select", value.dtype, [is_here, value, otherwise])
+        return otherwise
 
     def is_private_mul(self, k: int) -> bool:
         """Whether node k may fuse with its one user. No one else then sees it rounded another way."""

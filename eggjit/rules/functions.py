@@ -27,13 +27,20 @@ def made_by(x: Term, *ops: str) -> bool:
     return any(node.op in ops for node in x.graph.members(x.id))
 
 
-def is_product(x: Term, depth: int = 3) -> bool:
-    """Whether x is a contraction or an outer product, perhaps scaled. Such a value carries a rounding error."""
-    return any(
-        (node.op == "einsum" and len(node.args) > 1)
-        or (node.op in ("mul", "div") and depth and any(is_product(Term(x.graph, k), depth - 1) for k in node.args))
-        for node in x.graph.members(x.id)
-    )
+def is_product(x: Term, depth: int = 4) -> bool:
+    """Whether x is a contraction or an outer product, perhaps scaled or rearranged. It carries a rounding error."""
+    for node in x.graph.members(x.id):
+        operands = [Term(x.graph, k) for k in node.args]
+        is_outer = node.op == "mul" and all(is_spread(y) for y in operands)
+        if is_outer or (node.op == "einsum" and len(operands) > 1):
+            return True
+        if node.op in ("mul", "div", "neg", "reshape", "view") and depth and any(is_product(y, depth - 1) for y in operands):
+            return True
+    return False
+
+
+def is_spread(x: Term) -> bool:
+    return any(node.op == "view" and x.graph.type(node.args[0]).size < x.type.size for node in x.graph.members(x.id))
 
 
 def folded(member: Member, *xs: Term) -> Iterator[Any]:

@@ -11,17 +11,22 @@ from eggjit.rules.layouts import as_matrix
 from eggjit.rules.terms import Term
 
 __all__ = [
+    "counted_axis",
     "counted_index",
     "delta_read",
     "delta_write",
     "doubled",
+    "gathered_later",
     "gathered_operands",
     "gathered_view",
+    "narrower_index",
     "one_update_each",
     "opened",
     "operand_axes",
     "outer_spec",
     "outside",
+    "scatter_as_delta",
+    "side_by_side",
     "solved_after",
     "solved_before",
     "split_labels",
@@ -167,6 +172,17 @@ def unpadded(s: str, margins: tuple[Shape, ...], *xs: Term) -> Iterator[tuple[li
         yield ranges, tuple(around.get(label, (0, 0)) for label in spec.output)
 
 
+def side_by_side(s: str, x: Term, first: Term, second: Term) -> Iterator[tuple[int, Any, Any]]:
+    """For two products of x: an axis that joins their other operands, and each one's ranges in the joint result."""
+    spec = parse_spec(s)
+    free = [label for label in spec.inputs[1] if label in spec.output and label not in spec.inputs[0]]
+    if free and spec.inputs[1].count(free[-1]) == 1 and first.id < second.id:
+        sizes, others = sizes_of(spec, [x, first]), sizes_of(spec, [x, second])
+        ends = sizes[free[-1]], sizes[free[-1]] + others[free[-1]]
+        ranges = lambda *span: tuple((*span, 1) if label == free[-1] else (0, sizes[label], 1) for label in spec.output)
+        yield spec.inputs[1].index(free[-1]), ranges(0, ends[0]), ranges(*ends)
+
+
 # Gathers
 
 
@@ -231,6 +247,49 @@ def counted_index(g: str, count: int, x: Term) -> Iterator[tuple[str, Taken]]:
             [labels.translate(letters)], unique(labels).translate(letters) if left.strip(LETTERS) else spec.output
         )
         yield read, (tuple(range(len(spec.inputs) - 2)), text([left, *spec.inputs[2:]], spec.output))
+
+
+def counted_axis(g: str, count: int, base: Term) -> Iterator[str]:
+    """For a first index that counts along the whole axis: the spec without it."""
+    spec = parse_spec(g)
+    own, label = spec.inputs[:2]
+    if base.type.shape[own.index("0")] == count and label not in own:
+        yield text([own.translate(str.maketrans("0123456789", label + "012345678")), *spec.inputs[2:]], spec.output)
+
+
+def narrower_index(g: str, axes: Axes) -> Iterator[str]:
+    """For a first index that is a view: the spec with its operand, if the others still have every label."""
+    spec = parse_spec(g)
+    inputs = [spec.inputs[0], "".join(spec.inputs[1][axis or 0] for axis in axes if spec.inputs[1]), *spec.inputs[2:]]
+    if None not in axes and set(spec.output) <= set("".join(inputs)):
+        yield text(inputs, spec.output)
+
+
+def relabelled(g: str, labels: str, *used: str) -> Iterator[tuple[str, str, str]]:
+    """For a gather by one index whose result has these labels: its array's, its index's, and a new one for the axis."""
+    spec = parse_spec(g)
+    if len(set(labels)) == len(labels) and (fresh := spare(*used)):
+        table = str.maketrans(spec.output + "0", labels + fresh[0])
+        yield spec.inputs[0].translate(table), spec.inputs[1].translate(table), fresh[0]
+
+
+def gathered_later(g: str, s: str) -> Iterator[tuple[str, str]]:
+    """For a first operand that is gathered along labels of its own: the einsum of its array, and the gather after."""
+    spec = parse_spec(s)
+    for own, index, label in relabelled(g, spec.inputs[0], *spec.inputs):
+        if index and set(index) <= set(spec.output) - set("".join([own, *spec.inputs[1:]])):
+            output = unique(label if each in index else each for each in spec.output)
+            yield text([own, *spec.inputs[1:]], output, spec.precision), text([output.replace(label, "0"), index], spec.output)
+
+
+def scatter_as_delta(g: str, s: str, z: Term) -> Iterator[tuple[int, str]]:
+    """For a first operand scattered by one index: the axis's size, and the spec with a delta and the updates instead."""
+    scatter, spec = parse_spec(g), parse_spec(s)
+    new = [label for label in scatter.output if label not in scatter.inputs[0]]
+    if len(set(spec.inputs[0])) == len(spec.inputs[0]) and len(new) <= len(fresh := spare(*spec.inputs)):
+        table = str.maketrans(scatter.inputs[0] + "".join(new), spec.inputs[0] + "".join(fresh[: len(new)]))
+        inputs = [labels.translate(table) for labels in (scatter.inputs[1] + "0", scatter.output)]
+        yield z.type.shape[scatter.inputs[0].index("0")], text([*inputs, *spec.inputs[1:]], spec.output, precision_of(spec))
 
 
 def one_update_each(g: str, base: Term, updates: Term) -> Iterator[tuple[Axes, Axes, int]]:

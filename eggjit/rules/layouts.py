@@ -12,7 +12,9 @@ from eggjit.rules.terms import Member, Term
 
 __all__ = [
     "as_matrix",
+    "block_margins",
     "composed",
+    "inside",
     "kept_axes",
     "narrowed",
     "operand_ranges",
@@ -21,6 +23,7 @@ __all__ = [
     "reshape_axes",
     "shared_view",
     "view_ranges",
+    "viewed_padding",
 ]
 
 Ranges = tuple[Shape, ...]
@@ -95,6 +98,23 @@ def part_in_range(xs: Sequence[Term], axis: int, ranges: Ranges) -> Iterator[tup
             moved = range(positions.start - offset, positions.stop - offset, positions.step)
             yield k, (*ranges[:axis], tidy(moved), *ranges[axis + 1 :])
         offset += x.type.shape[axis]
+
+
+def inside(margins: Ranges, x: Term) -> Ranges:
+    """Where x lies once it is padded."""
+    return tuple((low, low + size, 1) for (low, _), size in zip(margins, x.type.shape, strict=True))
+
+
+def viewed_padding(margins: Ranges, x: Term, axes: Axes, shape: Shape) -> Iterator[tuple[Axes, Shape, Ranges]]:
+    """For a view of a padded x: the view of x itself, and the margins around that."""
+    moved = tuple(margins[axes.index(axis)] if axis in axes else (0, 0) for axis in range(len(shape)))
+    yield view_axes(x.type.shape, axes), tuple(size - sum(margin) for size, margin in zip(shape, moved)), moved
+
+
+def block_margins(first: Term, whole: Term, axis: int) -> Iterator[tuple[Ranges, Ranges]]:
+    """The margins that place the first block of a concatenation, and those that place the rest."""
+    along = lambda *margin: tuple(margin if k == axis else (0, 0) for k in range(len(whole.type.shape)))
+    yield along(0, whole.type.shape[axis] - first.type.shape[axis]), along(first.type.shape[axis], 0)
 
 
 def as_matrix(shape: Shape, leading: Sequence[int]) -> tuple[Axes, Shape, Shape, Axes, Shape]:
