@@ -6,8 +6,9 @@ from functools import cache, cached_property
 from pathlib import Path
 
 from eggjit.egraph import Budget, saturate
-from eggjit.extract.cost import estimate, kernel_estimate
+from eggjit.extract.cost import Estimate, estimate, kernel_estimate
 from eggjit.extract.forms import Form, forms
+from eggjit.extract.loops import Loop, loop_of, split, with_loops_lightened
 from eggjit.extract.plan import Plan, Planner
 from eggjit.ir import Program
 from eggjit.ir.program import map_bodies, without_kernels
@@ -48,16 +49,10 @@ class Job:
 Pass = Callable[[Program, Job], Program]
 
 
-def with_bodies(change: Pass) -> Pass:
-    """Applies a pass to each distinct loop body and branch, and then to the program around them."""
-
-    def whole(program: Program, job: Job) -> Program:
-        if len(program.nodes) > MAX_NODES:
-            job.report.note(f"a program of over {MAX_NODES:,} nodes was left as written")
-            return program
-        return change(map_bodies(program, cache(lambda body: whole(body, job))), job)
-
-    return whole
+def is_too_large(program: Program, job: Job) -> bool:
+    if is_large := len(program.nodes) > MAX_NODES:
+        job.report.note(f"a program of over {MAX_NODES:,} nodes was left as written")
+    return is_large
 
 
 def is_shipped(rule: Rule) -> bool:
@@ -69,17 +64,25 @@ def unfuse(program: Program, job: Job) -> Program:
     return without_kernels(program) if any(node.op == "kernel" for node in program.walk()) else program
 
 
-@with_bodies
-def rewrite(program: Program, job: Job) -> Program:
-    """Saturates, and takes the form that costs least once it is fused."""
+def rewrite(program: Program, job: Job, loop: Loop = Loop()) -> Program:
+    """Saturates each loop body and then the program around them, and takes the form that costs least once fused."""
+    if is_too_large(program, job):
+        return program
+    loops = {node.attrs[at[0]]: at[1] for node in program.nodes if (at := loop_of(node))}
+    program = with_loops_lightened(map_bodies(program, cache(lambda body: rewrite(body, job, loops.get(body, Loop())))))
     found = saturate(program, job.rules, job.options.numerics, job.budget)
     job.report.count(found.tallies)
     job.report.egraph_nodes += len(found.graph.nodes)
     job.report.note(*(f"the budget of {stop} was spent" for stop in found.stops))
     job.is_repeatable &= not found.timed_out
-    best, least = Form(program, ()), estimate(program, job.target).seconds
-    for form in forms(found.graph, job.target, job.options.kernels != "never"):
-        seconds = job.plan(form.program).estimate.seconds
+
+    def price(form: Program, after: Callable[[Program], Estimate]) -> float:
+        once, rest = split(form, loop)
+        return estimate(once, job.target).seconds / loop.trips + after(rest).seconds
+
+    best, least = Form(program, ()), price(program, lambda rest: estimate(rest, job.target))
+    for form in forms(found.graph, job.target, job.options.kernels != "never", loop):
+        seconds = price(form.program, lambda rest: job.plan(rest).estimate)
         if seconds < least or (job.always and best.program is program):
             best, least = form, seconds
             if len(program.nodes) > MAX_COMPARED:
@@ -89,14 +92,15 @@ def rewrite(program: Program, job: Job) -> Program:
     return best.program
 
 
-@with_bodies
 def fuse(program: Program, job: Job) -> Program:
-    plan = job.plan(program)
+    if is_too_large(program, job):
+        return program
+    plan = job.plan(map_bodies(program, cache(lambda body: fuse(body, job))))
     job.report.note(*(f"a region went to XLA: {reason}" for reason in plan.refusals))
     for _, body, schedule, _ in reversed(plan.choices):
         inputs, outputs = (tuple(map(str, types)) for types in (body.program.input_types, body.program.output_types))
         ops = tuple(node.op for node in body.program.nodes[len(inputs) :])
-        cost, derived = kernel_estimate(body.program, schedule, job.target), facts(describe(body.program, body.rows))
+        cost, derived = kernel_estimate(body.program, schedule), facts(describe(body.program, body.rows))
         job.report.kernels.append(
             KernelReport(schedule.unit, body.moves, ops, inputs, outputs, schedule.settings, cost, derived)
         )

@@ -35,24 +35,34 @@ def is_map(node: Node) -> bool:
     return node.op in ("pad", "concatenate", "one_hot") or bool(OPS[node.op].tags & {"elementwise", "sparse", "free"})
 
 
+def trips(node: Node) -> int:
+    return node.attrs[3] if node.op == "scan" else ASSUMED_TRIPS if node.op == "while_loop" else 1
+
+
+def operations(node: Node, operands: Sequence[Type]) -> float:
+    op = OPS[node.op]
+    if op.flops:
+        return op.flops(operands, *node.attrs)
+    if "elementwise" in op.tags:
+        return node.type.size * op.work
+    nest = op.nest(operands, *node.attrs) if op.nest and op.work else None
+    return math.prod(nest.sizes) * op.work * (len(operands) if node.op == "einsum" else 1) if nest else 0.0
+
+
 def demand(node: Node, operands: Sequence[Type], target: Target) -> Demand:
     op, kind = OPS[node.op], operands[-1] if operands and "elementwise" in OPS[node.op].tags else node.type
     reads = tuple(min(t.bytes, node.type.bytes) if "sparse" in op.tags else t.bytes for t in operands)
     width = max(1, DTYPES[kind.dtype].itemsize / 4) * (1 + (kind.kind == "c")) if kind.dtype in DTYPES else 1
-    if op.flops:
-        flops = op.flops(operands, *node.attrs)
-        return Demand(flops, flops * width / target.matmul_rate * 2, reads)
-    nest = op.nest(operands, *node.attrs) if op.nest and op.work else None
-    operations = math.prod(nest.sizes) * op.work if nest else 0.0
     if not multiplies_matrices(node):
-        operations *= len(operands) if node.op == "einsum" else 1
-        return Demand(operations, operations * width / target.xla_map_rate, reads)
-    rate = target.half_matmul_rate if kind.dtype in ("f16", "bf16") else target.matmul_rate
-    if kind.kind in "iu":
+        rate = target.matmul_rate / 2 if op.flops else target.xla_map_rate
+    elif kind.kind in "iu":
         rate = target.xla_map_rate / 4
     elif width > 1 or parse_spec(node.attrs[0]).precision:  # no matrix unit takes these
-        rate = min(rate, 2 * target.map_rate)
-    return Demand(2 * operations, 2 * operations * width / rate, reads)
+        rate = min(target.matmul_rate, 2 * target.map_rate)
+    else:
+        rate = target.half_matmul_rate if kind.dtype in ("f16", "bf16") else target.matmul_rate
+    count = operations(node, operands)
+    return Demand(count, count * width / rate, reads)
 
 
 def additive_costs(node: Node, operands: Sequence[Type], target: Target) -> tuple[float, float]:
@@ -101,29 +111,28 @@ def node_estimates(program: Program, target: Target) -> list[Estimate]:
     stored, estimates = stored_by_xla(program, target), []
     for k, node in enumerate(program.nodes):
         if "control" in OPS[node.op].tags:
-            trips = node.attrs[3] if node.op == "scan" else ASSUMED_TRIPS if node.op == "while_loop" else 1
-            estimates.append(total([estimate(body, target) for body in node.bodies], trips))
+            estimates.append(total([estimate(body, target) for body in node.bodies], trips(node)))
         elif node.op == "kernel":
             schedule = scheduled(node.attrs[0], node.attrs[2], target, False)
             is_refused = isinstance(schedule, str)
             estimates.append(
-                estimate(node.attrs[0], target) if is_refused else kernel_estimate(node.attrs[0], schedule, target)
+                estimate(node.attrs[0], target) if is_refused else kernel_estimate(node.attrs[0], schedule)
             )
         elif node.op in ("input", "item", "constant", "captured"):
             estimates.append(Estimate())
         else:
-            operations, compute, reads = demand(node, program.operand_types(node), target)
+            work, compute, reads = demand(node, program.operand_types(node), target)
             sizes = [*(size for arg, size in dict(zip(node.args, reads)).items() if stored[arg])]
             sizes += [node.type.bytes] * stored[k]
             memory = sum(map(target.traffic, sizes))
             seconds = max(compute, memory) if multiplies_matrices(node) else compute + memory
-            estimates.append(Estimate(seconds + target.launch * (stored[k] or 1e-3), operations, sum(sizes)))
+            estimates.append(Estimate(seconds + target.launch * (stored[k] or 1e-3), work, sum(sizes)))
     return estimates
 
 
-def kernel_estimate(body: Program, schedule: Schedule, target: Target) -> Estimate:
-    operations = sum(demand(node, body.operand_types(node), target).operations for node in body.nodes)
-    return Estimate(schedule.seconds, operations, sum(t.bytes for t in body.input_types + body.output_types))
+def kernel_estimate(body: Program, schedule: Schedule) -> Estimate:
+    work = sum(operations(node, body.operand_types(node)) for node in body.nodes)
+    return Estimate(schedule.seconds, work, sum(t.bytes for t in body.input_types + body.output_types))
 
 
 def total(estimates: Sequence[Estimate], times: float = 1) -> Estimate:

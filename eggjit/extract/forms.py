@@ -6,6 +6,7 @@ from typing import NamedTuple
 from eggjit.egraph import EGraph
 from eggjit.extract.cost import additive_costs
 from eggjit.extract.graph import Graph, reachable
+from eggjit.extract.loops import Loop, invariants
 from eggjit.extract.search import extract
 from eggjit.ir import Builder, Program
 from eggjit.targets import Target
@@ -19,7 +20,7 @@ class Form(NamedTuple):
     rules: tuple[str, ...]  # that lie behind it
 
 
-def forms(egraph: EGraph, target: Target, fuses: bool) -> Iterator[Form]:
+def forms(egraph: EGraph, target: Target, fuses: bool, loop: Loop = Loop()) -> Iterator[Form]:
     """If kernels may be made, the cheapest form were everything fused; then the cheapest for XLA alone."""
     program = egraph.program
     written = len(program.nodes)
@@ -35,6 +36,8 @@ def forms(egraph: EGraph, target: Target, fuses: bool) -> Iterator[Form]:
     start = {k: n for n, k in enumerate(numbers) if k < written and egraph.find(k) == k}
     costs = [additive_costs(egraph.nodes[k], list(map(egraph.type, egraph.nodes[k].args)), target) for k in numbers]
     weights = [UNSIMPLIFIED if k in egraph.simplified else NOVELTY if k >= egraph.normalized else 1 for k in numbers]
+    hoisted = invariants(egraph.nodes, loop)
+    weights = [weight / (loop.trips if k in hoisted else 1) for k, weight in zip(numbers, weights)]
     found: list[list[int]] = []
     for is_fused in (True, False)[not fuses :]:
         graph = Graph(owners, children, [cost[is_fused] * weight for cost, weight in zip(costs, weights)], roots)
