@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import eggjit
 from benchmarks.settings import Row, Settings, in_new_process, peak_resident_bytes
 from benchmarks.workloads import Case, Inputs, causal_attention, cross_entropy, squared_distances
-from eggjit.timing import load_compilers, seconds
+from eggjit.timing import load_compilers, seconds, temporary_bytes
 
 MAX_TEMPORARY_BYTES = 4 << 30  # a program that asks for more is reported and not run
 
@@ -45,7 +45,7 @@ FORMS = {
 def bytes_asked(function, args) -> int:
     """Temporaries as XLA counts them, or the residuals between the two halves of an outside `grad`."""
     if hasattr(function, "lower"):
-        return function.lower(*args).compile().memory_analysis().temp_size_in_bytes
+        return temporary_bytes(function, args)
     equations = jax.make_jaxpr(function)(*args).eqns
     return sum(var.aval.size * var.aval.dtype.itemsize for equation in equations for var in equation.outvars)
 

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from eggjit.diagnostics import EggjitError
 from eggjit.dropin import jit
 
 Function = Callable[..., Any]
@@ -54,9 +55,9 @@ def compare(
     # Fresh lambdas, so that neither side finds the other's trace in a cache.
     pair = jax.jit(lambda *args: (baseline or function)(*args)), jit(lambda *args: function(*args), **options)
     firsts = [first_call(f, inputs[0]) for f in pair]
-    sizes = [f.lower(*inputs[0]).compile().memory_analysis().temp_size_in_bytes for f in pair]
+    sizes = [temporary_bytes(f, inputs[0]) for f in pair]
     times = interleaved([partial(seconds, f, inputs) for f in pair], rounds)
-    low, middle, high = np.quantile(np.divide(*times), [0.25, 0.5, 0.75]).tolist()
+    low, middle, high = np.quantile(np.divide(times[0], times[1]), [0.25, 0.5, 0.75]).tolist()
     theirs, ours = map(Side, map(statistics.median, times), firsts, sizes)
     return Comparison(theirs, ours, middle, (low, high), all(agrees(pair[1](*args), function, args) for args in inputs))
 
@@ -83,6 +84,10 @@ def first_call(function: Function, args: Arguments) -> float:
     return seconds(function, [args])
 
 
+def temporary_bytes(jitted: Any, args: Arguments) -> int:
+    return jitted.lower(*args).compile().memory_analysis().temp_size_in_bytes
+
+
 def interleaved(timers: Sequence[Callable[[int], float]], rounds: int) -> list[list[float]]:
     """Each timer's seconds in each round. A timer takes a number of repeats, and they take turns to go first."""
     for timer in timers:
@@ -98,7 +103,7 @@ def interleaved(timers: Sequence[Callable[[int], float]], rounds: int) -> list[l
 def agrees(result: Any, function: Function, args: Arguments) -> bool:
     """Whether `result` is about as near to `function`'s value in float64 as `jax.jit`'s result is."""
     theirs = jax.jit(function)(*args)
-    if jax.tree.structure(result) != jax.tree.structure(theirs):
+    if len({jax.tree.structure(result), jax.tree.structure(theirs)}) > 1:
         return False
     result, theirs = jax.tree.map(as_numbers, (result, theirs))
     return all(jax.tree.leaves(jax.tree.map(is_as_good, result, theirs, in_float64(function, args, theirs))))
@@ -118,7 +123,7 @@ def in_float64(function: Function, args: Arguments, otherwise: Any) -> Any:
     try:
         with jax.enable_x64():
             return jax.tree.map(as_numbers, jax.jit(function)(*jax.tree.map(widened, args)))
-    except TypeError:  # the function names a narrow type that wide arguments do not fit, as in a loop's carry
+    except (TypeError, EggjitError):  # it names a narrow type that wide arguments do not fit, as a loop's carry may
         return otherwise
 
 

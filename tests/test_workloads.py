@@ -8,7 +8,7 @@ import pytest
 import eggjit
 from benchmarks.traps import TRAPS
 from benchmarks.workloads import WORKLOADS, Inputs
-from eggjit.timing import agrees
+from eggjit.timing import agrees, temporary_bytes
 
 SCALE = 0.037  # small, and it makes most sizes odd
 
@@ -46,8 +46,7 @@ def test_trap_is_avoided(name, kernels):
 @pytest.mark.parametrize("name", ["gravity", "gaussian_kernel_matvec"])
 def test_pairwise_sums_hold_no_square_temporary(name):
     function, args = WORKLOADS[name].build(Inputs(0.5))
-    temporary = eggjit.jit(function).lower(*args).compile().memory_analysis().temp_size_in_bytes
-    assert temporary < len(args[0]) ** 2 / 4
+    assert temporary_bytes(eggjit.jit(function), args) < len(args[0]) ** 2 / 4
 
 
 @pytest.mark.slow
