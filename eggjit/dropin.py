@@ -1,25 +1,28 @@
 """`jit`. JAX traces and transforms the function as written; a tagged inner call is optimized when it is lowered."""
 
-import contextlib
 import functools
-import inspect
 import os
 import threading
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
 
-from eggjit import compat
-from eggjit.options import Options, Paths, checked_options
+from eggjit import compat, residuals
+from eggjit.options import Options, Pass, Paths, checked_options
+
+Function = Callable[..., Any]
+STATIC = ("static_argnums", "static_argnames")
 
 tags: dict[Options, str] = {}
 options_by_tag: dict[str, Options] = {}
+entries: dict[int, dict[Any, Function]] = {}  # by the id of each living function
 lock = threading.Lock()
 
 
 def jit(
-    function: Callable[..., Any] | None = None,
+    function: Function | None = None,
     /,
     *,
     rules: Paths = (),
@@ -27,42 +30,105 @@ def jit(
     target: Any = None,
     tune: bool | float | None = None,
     kernels: str = "auto",
+    passes: Iterable[Pass] = (),
+    verify: bool = False,
+    via: Function | None = None,
     **jit_options: Any,
 ) -> Any:
-    """`jax.jit`, with the program optimized first. It takes `jax.jit`'s options too, and returns a real `jax.jit`."""
-    ours = dict(numerics=numerics, target=target, tune=tune, kernels=kernels)
-    options = checked_options(rules, **ours)
+    """`jax.jit`, with the program optimized first. It takes `jax.jit`'s options too, and returns a real `jax.jit`.
+
+    `via` names a library's own wrapper to use in its place, such as `equinox.filter_jit` or `nnx.jit`.
+    """
+    options = checked_options(rules, passes, numerics=numerics, target=target, tune=tune, kernels=kernels)
     if function is None:
-        return functools.partial(jit, rules=options.rules, **ours, **jit_options)
-    plain = jax.jit(function, **jit_options)  # JAX's own checks and messages
-    if os.environ.get("EGGJIT_DISABLE", "") not in ("", "0"):
-        return plain
+        return functools.partial(jit, **options._asdict(), verify=verify, via=via, **jit_options)
+    for name in jit_options.keys() & {*STATIC, "donate_argnames"}:  # an iterator can be read only once
+        if isinstance(jit_options[name], Iterable) and not isinstance(jit_options[name], str):
+            jit_options[name] = tuple(jit_options[name])
+    if is_set("EGGJIT_DISABLE") or not callable(function):  # the wrapper refuses that in its own words
+        return (via or jax.jit)(function, **jit_options)
+    static = {name: jit_options[name] for name in STATIC if name in jit_options}
+    if via:
+        inner = via(named(function, tag_for(options)), **static)
+        return via(named(function, call=inner), **jit_options)
+    fast: Any = jax.jit(shared_entry(function, options, static), **jit_options)
+    functools.update_wrapper(fast, function, updated=())  # which keeps the function alive; the entry does not
+    vars(fast).update(getattr(function, "__dict__", {}) | vars(fast))
+    if verify or is_set("EGGJIT_VERIFY"):
+        from eggjit.verify import verifying
 
-    def tagged(*args: Any, **kwargs: Any) -> Any:
-        return function(*args, **kwargs)
+        return verifying(fast, function, options, static)
+    return fast
 
-    tagged.__name__ = f"{tag_for(options)}{getattr(function, '__name__', 'function')}"
-    with contextlib.suppress(TypeError, ValueError):  # not every callable has a signature
-        tagged.__signature__ = inspect.signature(function)  # type: ignore[attr-defined]
-    static = {name: jit_options[name] for name in ("static_argnums", "static_argnames") if name in jit_options}
-    inner = jax.jit(tagged, **static)
-    return jax.jit(functools.wraps(function)(lambda *args, **kwargs: inner(*args, **kwargs)), **jit_options)
+
+def is_set(variable: str) -> bool:
+    return os.environ.get(variable, "") not in ("", "0")
+
+
+def named(function: Function, tag: str = "", call: Function | None = None) -> Function:
+    """A new function with the signature and source line of `function`, for JAX's messages."""
+    wrapper = functools.wraps(function, updated=())(lambda *args, **kwargs: (call or function)(*args, **kwargs))
+    wrapper.__name__ = tag + compat.name_of(function)
+    return wrapper
+
+
+def shared_entry(function: Function, options: Options, static: dict[str, Any]) -> Function:
+    """One for each function, so that `jit(f)(x)` in a loop compiles once, as with `jax.jit`."""
+    try:
+        entry = Entry(weakref.ref(function), options, static)
+    except TypeError:  # it takes no weak reference
+        return Entry(lambda: function, options, static)
+    with lock:
+        if id(function) not in entries:
+            weakref.finalize(function, entries.pop, id(function), None).atexit = False
+        return entries.setdefault(id(function), {}).setdefault((options, repr(static)), entry)
+
+
+class Entry:
+    """What the outer `jax.jit` traces."""
+
+    __slots__ = ("__weakref__", "find", "options", "static")
+
+    def __init__(self, find: Callable[[], Any], options: Options, static: dict[str, Any]):
+        self.find, self.options, self.static = find, options, static
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        tag = tag_for(self.options)
+        inner = jax.jit(named(self.find(), tag), **self.static)
+        if self.options.kernels != "never" and residuals.are_wide(inner.trace(*args, **kwargs).jaxpr):
+            inner = jax.jit(named(self.find(), tag, residuals.recomputing(inner)), **self.static)
+        return inner(*args, **kwargs)
+
+    def __reduce__(self) -> Any:
+        return restored_entry, (self.find(), self.options, self.static)
+
+    @property
+    def __wrapped__(self) -> Function:
+        return self.find()
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("__name__", "__qualname__"):
+            raise AttributeError(name)
+        return getattr(self.find(), name, compat.name_of(self.find()))
+
+
+def restored_entry(function: Function, options: Options, static: dict[str, Any]) -> Entry:
+    return Entry(lambda: function, options, static)
 
 
 def tag_for(options: Options) -> str:
     with lock:
         if not tags:
             compat.wrap_jit_lowering(lambda stock: functools.partial(lower_call, stock))
-        tag = tags.setdefault(options, f"{compat.TAG}{len(tags)}_")
+        tag = tags.setdefault(options, f"{compat.TAG}{len(tags)}.")
         options_by_tag[tag] = options
     return tag
 
 
-def lower_call(stock: Callable[..., Any], context: Any, *args: Any, **params: Any) -> Any:
-    tag = "_".join(params["name"].split("_", 2)[:2]) + "_"
-    if tag in options_by_tag:
-        from eggjit.staging import optimized_lowering  # the compiler loads only once there is work for it
+def lower_call(stock: Function, context: Any, *args: Any, **params: Any) -> Any:
+    tag = ".".join(params["name"].split(".", 2)[:2]) + "."
+    if tag not in options_by_tag or not compat.has_no_placement(params):
+        return stock(context, *args, **params)
+    from eggjit.staging import lower_optimized  # the compiler loads only once there is work for it
 
-        if lowering := optimized_lowering(context, params, tag, options_by_tag[tag]):
-            return lowering(context, *args)
-    return stock(context, *args, **params)
+    return lower_optimized(params["jaxpr"], tag, options_by_tag[tag], context, *args)

@@ -1,30 +1,39 @@
-"""`optimize`: runs the passes over a program, and remembers the result."""
+"""`optimize`: runs the passes over a program, and remembers the result.
+
+The passes are imported only when they must run, so that a process with a warm cache never loads egglog.
+"""
 
 import copy
-import threading
+import logging
+import platform
 import time
-from collections import OrderedDict
+from collections.abc import Callable, Iterable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from eggjit.extract.cost import estimate
-from eggjit.ir import Program
-from eggjit.options import Options, Paths, checked_options
-from eggjit.passes import PASSES, Job
-from eggjit.report import Report, Timing
-from eggjit.rules import load_rules
-from eggjit.targets import load_target, target_at_hand
+from eggjit import cache, storage
+from eggjit.diagnostics import error, suggest
+from eggjit.ir import IllTyped, Program, foreign
+from eggjit.options import Options, Pass, Paths, checked_options
+from eggjit.targets import Target, load_target, target_at_hand
 
-REMEMBERED = 128
+if TYPE_CHECKING:
+    from eggjit.passes import Job
+    from eggjit.report import Report
+
+LOOKUP, STORE = "lookup", "store"  # the cache's two places in the order of passes
+Steps = dict[str, Callable[[Program, Any], Program]]
+
+log = logging.getLogger("eggjit")
 
 
 class Result(NamedTuple):
     program: Program
-    report: Report
+    report: "Report"
 
 
-results: OrderedDict[Any, Result] = OrderedDict()
-lock = threading.Lock()
+results = cache.Recent[Result](128)
 
 
 def optimize(
@@ -34,39 +43,123 @@ def optimize(
     target: Any = "cpu",
     tune: bool | float | None = None,
     kernels: str = "auto",
+    passes: Iterable[Pass] = (),
 ) -> Result:
     """The cheapest form of `program` for `target`, and a report. `rules` adds files to the shipped ones."""
-    return optimize_with(program, checked_options(rules, numerics=numerics, target=target, tune=tune, kernels=kernels))
+    options = checked_options(rules, passes, numerics=numerics, target=target, tune=tune, kernels=kernels)
+    return optimize_with(program, options)
 
 
 def optimize_with(program: Program, options: Options) -> Result:
+    job = job_for(options)
+    return Result(replace(run_remembered(program, job), origin=program.origin), job.report)
+
+
+def job_for(options: Options) -> "Job":
+    from eggjit.passes import Job
+    from eggjit.report import Report
+    from eggjit.rules import load_rules
+
     target = load_target(options.target or target_at_hand())
-    rules = load_rules([target.rules, *options.rules])
-    key = program.fingerprint, rules.digest, target, options._replace(rules=(), target=None)
-    with lock:
-        if found := results.get(key):
-            results.move_to_end(key)
-    if found:
-        return Result(replace(found.program, origin=program.origin), replace(copy.deepcopy(found.report), cached=True))
-    job = Job(options, rules, target, Report(target.name, options.numerics))
-    optimized = run_passes(program, job)
-    if job.is_repeatable:
-        with lock:
-            results[key] = Result(replace(optimized, origin=None), copy.deepcopy(job.report))
-            while len(results) > REMEMBERED:
-                results.popitem(last=False)
-    return Result(replace(optimized, origin=program.origin), job.report)
+    return Job(options, load_rules([target.rules, *options.rules]), target, Report(target.name, options.numerics))
 
 
-def run_passes(program: Program, job: Job) -> Program:
+def stages(options: Options) -> tuple[Steps, Steps, Steps]:
+    """The passes before the cache, those whose result it holds, and those after it."""
+    from eggjit.passes import PASSES
+
+    names, runs = [LOOKUP, *PASSES, STORE], dict(PASSES)
+    for name, run, before, _ in options.passes:
+        if name in (LOOKUP, STORE):
+            raise error("O002", f"`{name}` is a place in the order, and not a pass", "choose another name")
+        if name not in names and before not in (*names, None):
+            fix = suggest(str(before), names, f"choose one of {', '.join(names)}, or None")
+            raise error("O002", f"there is no pass `{before}` for `{name}` to go before", fix)
+        if name not in names:
+            names.insert(names.index(before) if before else len(names), name)
+        runs[name] = run
+    first, last = names.index(LOOKUP), names.index(STORE)
+    steps = lambda chosen: {name: runs[name] for name in chosen}
+    return steps(names[:first]), steps(names[first + 1 : last]), steps(names[last + 1 :])
+
+
+def run_remembered(program: Program, job: "Job") -> Program:
+    early, _, late = stages(job.options)
+    program = run_steps(program, job, early)
+    earlier, job.report.passes = job.report.passes, []
+    key = program.fingerprint, job.rules.digest, job.target, job.options._replace(rules=(), target=None)
+    if found := results.get(key):
+        program, job.report = found.program, replace(copy.deepcopy(found.report), cached=True)
+    else:
+        program = run_passes(program, job)
+        if job.is_repeatable:
+            results.put(key, Result(replace(program, origin=None), copy.deepcopy(job.report)))
+    job.report.passes[:0] = earlier
+    return run_steps(program, job, late)
+
+
+def run_passes(program: Program, job: "Job") -> Program:
+    from eggjit.extract.cost import estimate
+
     job.report.before = estimate(program, job.target)
-    for name, run in PASSES.items():
-        start = time.perf_counter()
+    program = run_steps(program, job, stages(job.options)[1])
+    job.report.after = estimate(program, job.target)
+    return program
+
+
+def run_steps(program: Program, job: "Job", steps: Steps) -> Program:
+    from eggjit.report import Timing
+
+    for name, run in steps.items():
+        start, types = time.perf_counter(), (program.input_types, program.output_types)
         try:
             program = run(program, job)
         except Exception as problem:
             problem.add_note(f"in eggjit's pass `{name}`")
             raise
+        if not isinstance(program, Program) or (program.input_types, program.output_types) != types:
+            message = f"the pass `{name}` did not give a program with the types of the one that it took"
+            raise error("O003", message, "return a Program with the same inputs and outputs")
         job.report.passes.append(Timing(name, (time.perf_counter() - start) * 1e3))
-    job.report.after = estimate(program, job.target)
     return program
+
+
+def improved(program: Program, options: Options, device: str = "") -> Program | None:
+    """What `jit` should run in place of `program`, if anything. The answer is kept on disk."""
+    target = load_target(options.target or target_at_hand())
+    key = key_on_disk(program, options, target, device)
+    if key and (entry := cache.load(key)) is not None:
+        try:
+            found = storage.decoded(entry["program"])
+            if found is None or (found.input_types, found.output_types) == (program.input_types, program.output_types):
+                log_notes(entry["notes"])
+                return found
+        except (IllTyped, LookupError, TypeError, ValueError, AttributeError) as problem:
+            log.info("cannot use the cache entry %s: %r", key, problem)
+    job = job_for(options)
+    optimized = run_remembered(program, job)
+    log_notes(job.report.notes)
+    better = optimized if optimized != program and (job.report.is_worthwhile or options.passes) else None
+    if key and job.is_repeatable and not foreign.holds_host(optimized):
+        is_uncached = lambda step: step.name not in stages(options)[1]
+        if not any(map(is_uncached, options.passes)):  # those must run every time
+            cache.store(key, {"program": storage.encoded(better), "notes": job.report.notes})
+    return better
+
+
+def key_on_disk(program: Program, options: Options, target: Target, device: str) -> str | None:
+    if any(step.version is None for step in options.passes):
+        return None
+    digest = None  # every key covers the shipped rules
+    if options.rules or Path(target.rules).exists():
+        from eggjit.rules import load_rules
+
+        digest = load_rules([target.rules, *options.rules]).digest
+    passes = tuple((step.name, step.before, step.version) for step in options.passes)
+    settings = options.numerics, options.kernels, options.tune, passes
+    return cache.key("program", program.fingerprint, digest, target, settings, device, platform.machine())
+
+
+def log_notes(notes: Iterable[str]) -> None:
+    for note in notes:
+        log.log(logging.WARNING if note.endswith("left as written") else logging.INFO, "%s", note)

@@ -1,30 +1,115 @@
 """Optimizes a tagged `jax.jit` call while JAX lowers it, when the platform and the devices are known."""
 
-from collections.abc import Callable
+import contextlib
+import logging
+import os
+import platform as machine
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from jax.interpreters import mlir
+import jax
+from jax.extend import source_info_util
 
-from eggjit import compat
-from eggjit.importer import import_jaxpr
-from eggjit.ir import lower
+import eggjit.lower  # noqa: F401 - fills the table of back ends
+from eggjit import compat, sharding, sources
+from eggjit.importer import OPAQUE, Importer, Surroundings, Unstatable
+from eggjit.ir import Node, Program, foreign, lower
+from eggjit.ir.program import map_bodies, without_kernels
 from eggjit.options import Options
-from eggjit.pipeline import optimize_with
+from eggjit.pipeline import improved
+from eggjit.regions import with_regions
 from eggjit.targets import load_target, target_at_hand
 
+log = logging.getLogger("eggjit")
+source_info_util.register_exclusion(os.path.dirname(__file__) + os.sep)
 
-def optimized_lowering(context: Any, params: dict[str, Any], tag: str, options: Options) -> Callable[..., Any] | None:
-    """None if JAX's own lowering is as good, or if the call has types that a Program cannot state."""
-    platforms, jaxpr = compat.platforms(context), params["jaxpr"]
-    if not compat.has_plain_types(jaxpr):
-        return None
+
+def lower_optimized(jaxpr: Any, tag: str, options: Options, context: Any, *args: Any) -> Sequence[Any]:
+    """A lowering rule for `jaxpr`. Where nothing is gained, XLA gets just what `jax.jit` would give it."""
+    lower_region = lambda body, *rest: lower_optimized(body, tag, options, *rest)
+    jaxpr, platforms = with_regions(jaxpr, lower_region), compat.platforms(context)
+    outside = Surroundings(tag)
+    try:
+        with plain_settings():
+            importer = Importer(platforms[0] if len(platforms) == 1 else None, compat.current_context(), outside)
+            program = importer.program(jaxpr)
+    except Unstatable as kind:
+        log.info("a program was left to XLA, since it holds a value of type %s", kind)
+        return compat.lower_jaxpr(context, jaxpr, args)
     target = load_target(options.target or target_at_hand(platforms[0]))
-    is_native = platforms == (target.platform,) and compat.runs_on_one_device(context)
-    if not is_native or compat.is_exporting(context):
-        options = options._replace(kernels="never")
-    captured: list[Any] = []
-    program = import_jaxpr(jaxpr, platforms[0] if len(platforms) == 1 else None, captured, tag)
-    optimized = optimize_with(program, options._replace(target=target)).program
-    if optimized == program:
+    devices = devices_for_kernels(context) if platforms == (target.platform,) else []
+    settings = options._replace(target=target, kernels=options.kernels if devices else "never")
+    if devices and jax.process_count() > 1:  # every process must compile the same program
+        settings = settings._replace(tune=False)
+    with plain_settings():
+        optimized = improved(program, settings, devices[0].device_kind if devices else "")
+    if optimized is None:
+        return compat.lower_jaxpr(context, jaxpr, args)
+    calls: dict[str, Callable[[Node], Any]] = {"primitive": partial(opaque_call, outside)}
+    if len(devices) > 1:
+        bodies = [node.attrs[0] for node in optimized.walk() if node.op == "kernel"]
+        optimized = without_kernels(optimized, set(filter(sharding.can_split, bodies)))
+        calls["kernel"] = lambda node: sharding.kernel_call(node.attrs[0], devices, lower_region)
+    around, resolved = sources.attributed(optimized, importer), with_calls(optimized, calls)
+    avals = [*context.avals_in, *(aval for _, aval in outside.captured)]
+    constants = [compat.lower_constant(context, *pair) for pair in outside.captured]
+    with plain_settings():
+        run = lambda *xs: lower(resolved, xs)
+        results = compat.lower_function(context, run, list(map(compat.plain, avals)), [*args, *constants])
+    return [compat.as_typed(context, value, aval) for value, aval in zip(results, context.avals_out)]
+
+
+@contextlib.contextmanager
+def plain_settings() -> Iterator[None]:
+    """A Program's types name no mesh, and the checks that a user has asked for are for the user's own code."""
+    with (
+        jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())),
+        jax.numpy_rank_promotion("allow"),
+        jax.numpy_dtype_promotion("standard"),
+        jax.disable_jit(False),
+        source_info_util.reset_name_stack(),
+    ):
+        yield
+
+
+def devices_for_kernels(context: Any) -> list[Any]:
+    """As many devices as will share this code, or none if generated kernels cannot run there."""
+    name, count = compat.platforms(context)[0], compat.partitions(context)
+    if count is None or compat.is_exporting(context) or (count > 1 and not jax.config.jax_use_shardy_partitioner):
+        return []
+    try:
+        devices = jax.devices(name)
+    except RuntimeError:  # lowering for a platform that this machine lacks
+        return []
+    if name == "cpu":
+        is_supported = os.name == "posix" and machine.machine() in ("x86_64", "aarch64", "arm64")
+    else:
+        is_supported = name == "cuda" and all(d.compute_capability == "9.0" for d in jax.local_devices(backend=name))
+    return list(devices[:count]) if is_supported and count <= len(devices) else []
+
+
+def opaque_call(outside: Surroundings, node: Node) -> Callable[..., Any] | None:
+    if node.attrs[0] != OPAQUE:
         return None
-    return mlir.lower_fun(lambda *args: lower(optimized, [*args, *captured]), multiple_results=True)
+    path = outside.opaque[dict(node.attrs[1])["number"]]
+    eqn = path[-1]
+
+    def call(*xs: Any) -> list[Any]:
+        with sources.at(*sources.common_source([path])):
+            avals = [var.aval for var in eqn.outvars]
+            return compat.bind_lowering(partial(compat.lower_equation, eqn), xs, avals, eqn.effects)
+
+    return call
+
+
+def with_calls(program: Program, calls: dict[str, Callable[[Node], Any]]) -> Program:
+    """The program, with a Python function in place of each node that `calls[node.op]` gives one for."""
+
+    def changed(node: Node) -> Node:
+        call = calls[node.op](node) if node.op in calls else None
+        return Node("primitive", node.args, (foreign.host(call), (), True, node.type), node.type) if call else node
+
+    inner = map_bodies(program, lambda body: with_calls(body, calls))
+    return replace(inner, nodes=tuple(map(changed, inner.nodes)))

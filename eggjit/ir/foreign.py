@@ -35,6 +35,12 @@ def host(value: Any) -> Host:
     return Host.alive.get(id(value)) or Host(value)
 
 
+def holds_host(attr: Any) -> bool:
+    if isinstance(attr, Program):
+        return any(holds_host(node.attrs) for node in attr.nodes)
+    return isinstance(attr, Host) or (type(attr) is tuple and any(map(holds_host, attr)))
+
+
 @cache
 def public(base: type) -> dict[str, Any]:
     """JAX's public primitives, enums or named tuples, by name."""
@@ -101,6 +107,8 @@ def primitive_named(name: str | Host) -> core.Primitive:
 
 def bind(xs: Sequence[Any], name: str | Host, params: Any, effectful: bool, result: Type) -> Any:
     """The parameter "context" is not the primitive's own: it holds the settings that it was traced under."""
+    if isinstance(name, Host) and not isinstance(name.value, core.Primitive):
+        return name.value(*xs)  # a function that staging has put in
     primitive, values = primitive_named(name), {key: decode(value) for key, value in params}
     context = values.pop("context", None)
     with context.manager if context else contextlib.nullcontext():

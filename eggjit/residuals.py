@@ -1,0 +1,64 @@
+"""Keeps N x M values from being stored between the two halves of a derivative that is taken outside `jit`."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+from jax.extend import core
+
+from eggjit import compat
+
+MIN_ELEMENTS = 1 << 18  # less than this stays in a cache
+WIDENING = 8  # the hidden layer of an MLP is at most about 6 times as wide as its input
+
+# Kernels recompute these for less than a trip to memory costs.
+CHEAP = frozenset(
+    """abs add add_any and broadcast_in_dim ceil clamp convert_element_type copy cos div eq erf erfc exp exp2 expm1
+    floor ge gt integer_pow iota is_finite le log log1p logistic lt max min mul name ne neg not or pow reduce_and
+    reduce_max reduce_min reduce_or reduce_sum reshape round rsqrt select_n sign sin sqrt square squeeze stop_gradient
+    sub tanh transpose xor""".split()  # noqa: SIM905
+)
+CALLS = frozenset({"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "scan", "cond"})
+
+
+def is_kept(primitive: Any, *avals: Any, **params: Any) -> bool:
+    """A maximum is never kept: it must come from the same rounding as the values that are compared with it."""
+    if primitive.name != "dot_general":
+        return primitive.name not in CHEAP
+    (summed, _), (batch, _) = params["dimension_numbers"]
+    depth, count = (math.prod(avals[0].shape[axis] for axis in axes) for axes in (summed, batch))
+    return bool(min(aval.size for aval in avals) < WIDENING * depth * depth * count)
+
+
+def equations(closed: Any) -> Iterator[Any]:
+    for eqn in compat.opened(closed)[0].eqns:
+        yield eqn
+        if eqn.primitive.name in CALLS:
+            for body in core.jaxprs_in_params(eqn.params):
+                yield from equations(body)
+
+
+def are_wide(closed: Any) -> bool:
+    """Whether some value that is cheap to recompute dwarfs all that would be stored anyway."""
+    jaxpr, eqns = compat.opened(closed)[0], list(equations(closed))
+    avals = {var.aval for var in (*jaxpr.constvars, *jaxpr.invars, *(v for eqn in eqns for v in eqn.outvars))}
+    if jaxpr.effects or not all(map(compat.is_statable, avals)):
+        return False
+    size = lambda var: math.prod(getattr(var.aval, "shape", ()))
+    if max((size(var) for eqn in eqns for var in eqn.outvars), default=0) < MIN_ELEMENTS:
+        return False
+    kept, cheap = [*jaxpr.constvars, *jaxpr.invars, *jaxpr.outvars], []
+    for eqn in eqns:
+        if "remat" in eqn.primitive.name:  # the author has already chosen what to store
+            return False
+        if eqn.primitive.name not in CALLS:
+            (kept if is_kept(eqn.primitive, *(v.aval for v in eqn.invars), **eqn.params) else cheap).extend(eqn.outvars)
+    widest = max(map(size, cheap), default=0)
+    return widest >= max(MIN_ELEMENTS, WIDENING * max(map(size, kept), default=0))
+
+
+def recomputing(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The arguments are closed over, since some may be static. With no barrier, the optimizer may still share."""
+    checkpointed = lambda thunk: jax.checkpoint(thunk, policy=is_kept, prevent_cse=False)
+    return lambda *args, **kwargs: checkpointed(lambda: function(*args, **kwargs))()
