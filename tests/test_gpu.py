@@ -71,7 +71,7 @@ def gaussian(x, v):
 
 def nearest(points, centres):
     d = distances(points, centres)
-    return jnp.where(d == d.min(1)[:, None], jnp.arange(len(centres)), 2**30).min(1)
+    return jnp.where((d == d.min(1)[:, None]) | (d != d), jnp.arange(len(centres)), 2**30).min(1)
 
 
 def logsumexp(x):
@@ -255,7 +255,7 @@ def test_every_elementwise_op(dtype, exact):
         limits, ulps = jnp.finfo(want.dtype), 0 if exact and name == "div" else ULPS.get(name, 0)
         got, want = widened(np.asarray(got)), widened(want)
         tolerance = ulps * float(limits.eps) * (1 if HAS_GPU else 30)
-        np.testing.assert_allclose(got, want, tolerance, float(limits.tiny) * bool(ulps), err_msg=name)
+        np.testing.assert_allclose(got, want, tolerance, float(limits.tiny) * (ulps > 0 or not HAS_GPU), err_msg=name)
         is_zero = (want == 0) & (got == 0)
         np.testing.assert_array_equal(np.signbit(got[is_zero]), np.signbit(want[is_zero]), name)
 

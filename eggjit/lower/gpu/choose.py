@@ -10,6 +10,7 @@ from eggjit.lower.gpu.estimate import Estimate, profile
 from eggjit.lower.gpu.graph import Graph, Result, flatten, values_of
 from eggjit.lower.gpu.launches import Launch, launches
 from eggjit.lower.gpu.loops import Loop, Step, loops, walk
+from eggjit.lower.gpu.shortcuts import EXTREMES
 from eggjit.lower.gpu.tiling import THREADS, Tiling, ceil_div
 from eggjit.lower.kernel import Axis, Kernel, Unsupported, Value, points
 from eggjit.lower.masks import bands
@@ -36,6 +37,7 @@ class Plan(NamedTuple):
         is_used = any(
             x.op == "peak" and x.attrs[0] in {f.attrs[1] for f in folds} or folds & set(x.args) for x in values
         )
+        is_used = is_used or any(fold.attrs[0] in EXTREMES for fold in folds)
         is_flat = all(step.folds for step in self.steps if isinstance(step, Loop))
         return folds == stored and is_flat and not is_used and not self.launch.crossings
 
@@ -70,7 +72,7 @@ def ranked(plan: Plan, target: Target) -> list[tuple[float, Tiling]]:
 
 
 def matrix_tilings(plan: Plan) -> Iterator[Tiling]:
-    for groups, columns, stages in itertools.product((1, 2, 3), (32, 64, 128), (2, 3)):
+    for groups, columns, stages in itertools.product((1, 2, 3), (32, 64, 128), (2, 3, 4)):
         if (groups - 1) * 64 < plan.launch.row.size:
             yield Tiling(64, columns, groups=groups, stages=stages)
 

@@ -19,6 +19,7 @@ from eggjit.lower.gpu.graph import Result, is_partial_dot, unwidened, values_of
 from eggjit.lower.gpu.launches import Launch
 from eggjit.lower.gpu.loops import Loop, Step, band_of
 from eggjit.lower.gpu.maps import Maps, constant, ptx
+from eggjit.lower.gpu.shortcuts import EXTREMES
 from eggjit.lower.gpu.tiles import COLUMNS, ROWS, Place, Shape, Span, Tile, Tiles, joined
 from eggjit.lower.gpu.tiling import Tiling, ceil_div
 from eggjit.lower.gpu.trips import Stretch, banded_stretches, clipped, plain_stretches
@@ -204,11 +205,14 @@ class Emitter:
         # Each thread folds its own columns, and the threads' totals meet once, after the loop.
         peaks = {unwidened(x.args[0]): x for x in loop.steps if isinstance(x, Value) and x.op == "peak"}
         tops = {x: peaks[x2] for x in loop.folds if x.attrs[0] == "maximum" and (x2 := unwidened(x.args[0])) in peaks}
-        folds = [x for x in loop.folds if x not in tops]
+        positions = {x: extreme_of(x, loop) for x in loop.folds if x.attrs[0] in EXTREMES}
+        folds = list(dict.fromkeys([*(x for x in loop.folds if x not in tops), *positions.values()]))
         by_thread = [x for x in folds if loop.is_tiled and not is_partial_dot(x.args[0])]
         shapes = {x: self.shape(x.axes - {axis}, outer.places) for x in (*peaks.values(), *folds)}
         shapes |= {x: {ROWS: self.tiling.rows, COLUMNS: self.tiling.unit} for x in by_thread}
-        op_of = lambda x: "maximum" if x.op == "peak" else x.attrs[0]
+        op_of = lambda x: (
+            "maximum" if x.op == "peak" else "add" if x in positions else x.attrs[0]
+        )  # a position starts at 0
         opened = lambda arrays: {x: Tile(array, tuple(shapes[x])) for x, array in zip(shapes, arrays)}
 
         def trip(stretch: Stretch, count: Any, arrays: list[Any]) -> list[Any]:
@@ -224,12 +228,19 @@ class Emitter:
                 zero = constant(0, x.array.dtype)
                 old, new = (maps("select", maps("is_finite", t), t, zero) for t in (before, totals[peak]))
                 gap = maps("sub", *(maps.convert(t, np.float32) for t in (old, new)))
-                decays[peak] = maps.quick_exp(maps("minimum", gap, constant(0, np.float32)))
+                decays[peak] = maps.quick_exp(maps("minimum", gap, constant(0, np.float32)), peak.attrs[1])
                 return new
 
             with ring(count) as arrived:
                 self.run(loop.steps, Scope(outer.places | {axis: place}, values, arrived), advance)
-                for fold in folds:
+                for at, top in positions.items():
+                    x, here = self.masked(values[top.args[0]], place, op_of(top)), self.tiles.positions(place)
+                    terms = x, Tile(self.tiles.spread(here, x.shape), x.dims)
+                    for x, here in zip(*map(self.pieces, terms)) if loop.is_tiled else [terms]:
+                        before, totals[top] = totals[top], maps(op_of(top), totals[top], x)
+                        is_kept = holds(maps, before, totals[top])
+                        totals[at] = maps("select", is_kept, totals[at], here)
+                for fold in (x for x in folds if x not in positions and x not in positions.values()):
                     term, total, op = values[fold.args[0]], totals[fold], op_of(fold)
                     if len(fold.args) > 1 and not is_whole:
                         total = maps("mul", total, decays[fold.args[1]])
@@ -244,7 +255,12 @@ class Emitter:
         for stretch in stretches:
             arrays = repeated(stretch.start, stretch.stop, partial(trip, stretch), arrays)
         totals = opened(arrays)
-        outer.values.update({x: self.across(op_of(x), totals[x]) if x in by_thread else totals[x] for x in folds})
+        for x in sorted(folds, key=positions.__contains__):
+            total = totals[x]
+            if x in positions:
+                is_best = holds(maps, totals[positions[x]], outer.values[positions[x]])
+                total = maps("select", is_best, total, constant(axis.size, np.int32))
+            outer.values[x] = self.across("minimum" if x in positions else op_of(x), total) if x in by_thread else total
         outer.values.update({x: maps.convert(totals[peak], DTYPES[x.dtype]) for x, peak in tops.items()})
 
     def stretches(self, loop: Loop, scope: Scope, width: int, is_top: bool) -> list[Stretch]:
@@ -265,7 +281,7 @@ class Emitter:
             return lambda _: contextlib.nullcontext({})
         own = self.rings[id(steps)]
         tiles, sources = {feed: self.refs[own[feed]] for feed in own}, {feed: self.refs[feed] for feed in own}
-        ring = matrix.Ring(tiles, sources, *self.refs[id(steps)], is_first=self.group == 0)
+        ring = matrix.Ring(tiles, sources, *self.refs[id(steps)], self.group == 0, self.tiling.groups > 1)
         fixed = {a: p.start if isinstance(p, Span) else self.tiles.positions(p).array for a, p in scope.places.items()}
         starts = lambda count: fixed | {axis: (start + count) * width}
         ring.fill(stop - start, starts)
@@ -305,6 +321,17 @@ class Emitter:
 
 
 REDUCTIONS = {"add": "reduce_sum", "maximum": "reduce_max", "minimum": "reduce_min"}
+
+
+def extreme_of(position: Value, loop: Loop) -> Value:
+    """The fold that an argmin or argmax follows. It is the loop's own if that needs the extreme too."""
+    (x,), attrs = position.args, (EXTREMES[position.attrs[0]], *position.attrs[1:])
+    own = (fold for fold in loop.folds if (fold.args, fold.attrs) == (position.args, attrs))
+    return next(own, Value("reduce", (x,), attrs, x.dtype, position.axes))
+
+
+def holds(maps: Maps, x: Tile, extreme: Tile) -> Tile:
+    return maps("bit_or", maps("eq", x, extreme), maps("ne", x, x))
 
 
 def repeated(start: Any, stop: Any, body: Any, state: list[Any]) -> list[Any]:

@@ -10,6 +10,7 @@ from eggjit.lower.gpu import feeds
 from eggjit.lower.gpu.graph import Result, is_partial_dot, values_of
 from eggjit.lower.gpu.launches import Launch
 from eggjit.lower.gpu.loops import Loop, Step, band_of
+from eggjit.lower.gpu.shortcuts import EXTREMES
 from eggjit.lower.gpu.tiling import THREADS, WARP, Tiling, ceil_div
 from eggjit.lower.kernel import Axis, Buffer, Index, Value, axes_of, points
 from eggjit.targets import Target
@@ -21,7 +22,7 @@ WORK = {
     **dict(erfc=45, sin=35, cos=35, pow=70, rem=60, sign=4, peak=1.5, floor=4, ceil=4, round_even=4, round_away=8),
 }
 REGISTERS = 65536  # in a multiprocessor
-MAX_REGISTERS = 232  # for a thread, with a margin for what the count misses
+MAX_REGISTERS = 200  # for a thread, with a margin for what the count misses
 MAX_CODE = 12_000  # instructions written out
 MAX_TERMS = 1 << 16  # that one accumulator may take, one after another
 LINE = 128  # bytes that the first-level cache serves in a cycle
@@ -73,7 +74,9 @@ def profile(steps: Sequence[Step], whole: frozenset[Axis], loop: Loop | None = N
                 access(*step.attrs, False)
             own.dots.extend([step] if step.op == "dot" else [])
     for fold in loop.folds if loop else ():
-        own.work[fold.axes if is_partial_dot(fold.args[0]) else fold.axes | {fold.attrs[1]}] += 1
+        own.work[fold.axes if is_partial_dot(fold.args[0]) else fold.axes | {fold.attrs[1]}] += (
+            5 if fold.attrs[0] in EXTREMES else 1
+        )
     return own
 
 

@@ -3,12 +3,12 @@
 The graph has the values of `eggjit.lower.kernel`, and these:
 
 | op      | args             | attrs                                                                           |
-| reduce  | a term, [a peak] | the op that folds it, one axis, and a band or None                              |
-| peak    | x                | an axis; the maximum of x along it so far, or 0 while that is not finite        |
+| reduce  | a term, [a peak] | the op that folds it, or argmin or argmax; one axis; and a band or None         |
+| peak    | x                | an axis and a factor c; the maximum of x so far, or 0 while that is not finite  |
 | operand | x                | an axis; x, made ready for the tensor cores to sum along that axis              |
 | dot     | an operand       | the other factor, the summed axis and the result's axis; one tile's contraction |
 
-A sum with a peak has a term that is proportional to exp(-peak), and is rescaled whenever the peak moves.
+A sum with a peak has a term that is proportional to exp(-c * peak), and is rescaled whenever the peak moves.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -134,6 +134,10 @@ def values_of(results: Iterable[Result]) -> list[Value]:
 
 def unwidened(x: Value) -> Value:
     return x.args[0] if x.op == "convert" and (x.args[0].dtype, x.dtype) in (("bf16", "f32"), ("f16", "f32")) else x
+
+
+def is_constant(x: Value, number: float) -> bool:
+    return x.op == "constant" and x.attrs[0] == number
 
 
 def is_partial_dot(x: Value) -> bool:

@@ -5,11 +5,13 @@ each block, which XLA folds, or gets a launch of its own, whose rows are the axe
 """
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from eggjit.ir import Type
 from eggjit.lower.gpu.graph import Graph, Result, unwidened, values_of
 from eggjit.lower.gpu.online import online
+from eggjit.lower.gpu.shortcuts import by_reciprocal, one_pass_position, quick_exp, scale_after_shift, widened
 from eggjit.lower.kernel import Axis, Buffer, Value, axes_of, cone, points
 
 UNROLLED = 32  # a loop up to this long may be written out
@@ -43,7 +45,12 @@ class Launch(NamedTuple):
 
 def launches(graph: Graph, rows: tuple[Axis, ...], results: list[Result], exact: bool, matrix: bool) -> list[Launch]:
     row = tiled_row(rows, results)
-    matrix = matrix and any(contraction(x, axis, rows) for x in values_of(results) for axis in (row, *x.axes))
+    is_contraction = lambda x: any(contraction(x, axis, rows) for axis in (row, *x.axes))
+    matrix = matrix and any(map(is_contraction, values_of(results)))
+    if not exact:
+        results = list(widened(graph, results, is_contraction if matrix else lambda _: False))
+        for change in (scale_after_shift, by_reciprocal):
+            results = graph.rewrite(results, partial(change, graph))
     own, crossings, later = [], [], {}
     for result in results:
         if not (crossing := as_crossing(result, rows)):
@@ -108,8 +115,8 @@ def shared_with(results: Sequence[Result], rows: tuple[Axis, ...], major: Axis) 
 def refined(graph: Graph, launch: Launch, exact: bool, matrix: bool) -> Launch:
     rows = (*launch.batch, launch.row)
     launch = launch._replace(results=[part for r in launch.results for part in unrolled(graph, r, launch, matrix)])
-    stores = written_out(graph, launch.stores, launch, matrix)
-    stores = stores if exact else online(graph, stores)
+    stores = graph.rewrite(written_out(graph, launch.stores, launch, matrix), partial(one_pass_position, graph))
+    stores = stores if exact else graph.rewrite(online(graph, stores), partial(quick_exp, graph))
     if matrix:
         found = {x: c for x in values_of(stores) if (c := contraction(x, launch.row, rows))}
         streamed = {x.attrs[1] for x in values_of(stores) if x.op == "reduce" and x not in found}

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.experimental.mosaic.gpu import utils
-from jaxlib.mlir.dialects import arith, llvm
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import arith, llvm, vector
 from jaxlib.mlir.dialects import math as libdevice
 
 from eggjit.ir import DTYPES, OPS
@@ -36,7 +37,6 @@ INTEGER = {  # signed, unsigned
     "shift_right_logical": ("shr.u32",) * 2,
     "shift_right_arithmetic": ("shr.s32",) * 2,
 }
-ROUNDED = {"add", "sub", "mul", "div", "fma", "square", "reduce", "dot"}  # results that carry an error of their own
 
 
 def constant(number: Any, dtype: Any) -> Tile:
@@ -52,9 +52,21 @@ def ptx(text: str, dtype: Any = None) -> Callable[..., Any]:
 
     def build(*registers: Any) -> Any:
         results = list(map(one, *map(elements, registers)))
-        return packed(results) if hasattr(registers[0].type, "shape") else results[0]
+        return packed(results) if is_vector(registers[0]) else results[0]
 
     return build
+
+
+def to_bfloat16(register: Any) -> Any:
+    """Two at a time, which LLVM does not always choose: the instruction for one is four times as slow."""
+    scalars = elements(register)
+    pairs = packed(list(map(ptx("cvt.rn.bf16x2.f32", np.int32), scalars[1::2] or scalars, scalars[::2])))
+    result = vector.bitcast(ir.VectorType.get([max(2, len(scalars))], ir.BF16Type.get()), pairs)
+    return result if len(scalars) > 1 else packed(elements(result)[:1]) if is_vector(register) else elements(result)[0]
+
+
+def is_vector(register: Any) -> bool:
+    return isinstance(register.type, ir.VectorType)
 
 
 class Maps:
@@ -67,7 +79,7 @@ class Maps:
             return constant(value.attrs[0], dtype)
         if op == "product":  # Mosaic's own product may fuse with the sum that takes it
             return self.tiles.map(lax.mul, *(self.convert(x, dtype) for x in args))
-        if op == "exp" and (dtype.itemsize == 2 or (not self.exact and is_rounded(value.args[0]))):
+        if op == "exp" and dtype.itemsize == 2:
             return self.convert(self.quick_exp(self.convert(args[0], np.float32)), dtype)
         if op == "div" and value.args[1].op == "constant" and KINDS[value.dtype] == "f":
             fraction, exponent = math.frexp(value.args[1].attrs[0])
@@ -87,7 +99,7 @@ class Maps:
         if op in NATIVE or (op == "mul" and not is_float):
             return self.tiles.map(meaning, *args)
         if op == "mul":  # one that cannot fuse, so that every copy of it is rounded the same way
-            return instruction(arith.mulf)
+            return self.tiles.instruction(arith.mulf, unfused_product, *args)
         if op == "square":
             return self("mul", *args, *args)
         if op == "is_finite":
@@ -108,9 +120,9 @@ class Maps:
             return instruction(ptx("div.full.ftz.f32"))
         return instruction(ptx(PTX[op]) if op in PTX else LIBRARY[op])
 
-    def quick_exp(self, x: Tile) -> Tile:
-        """Its error is that of rounding x once more."""
-        return self("exp2", self("mul", x, constant(math.log2(math.e), np.float32)))
+    def quick_exp(self, x: Tile, factor: float = 1) -> Tile:
+        """exp(factor * x), with the error of rounding x once more."""
+        return self("exp2", self("mul", x, constant(factor / math.log(2), np.float32)))
 
     def divide(self, op: str, build: Callable[..., Any], x: Tile, y: Tile) -> Tile:
         """With XLA's results where LLVM has none."""
@@ -145,8 +157,11 @@ class Maps:
         if dtype.kind in "iu":  # this saturates, and takes NaN to 0
             text = f"cvt.rzi.{'s' if dtype.kind == 'i' else 'u'}32.f32"
             return self.tiles.instruction(ptx(text, dtype), meaning, x, dtype=dtype)
+        if dtype == jnp.bfloat16:
+            return self.tiles.instruction(to_bfloat16, meaning, x, dtype=dtype)
         return self.tiles.map(meaning, x)
 
 
-def is_rounded(value: Value) -> bool:
-    return is_rounded(value.args[0]) if value.op == "neg" else value.op in ROUNDED
+def unfused_product(a: Any, b: Any) -> Any:
+    """For the interpreter, where XLA would fuse a plain product with a sum."""
+    return jnp.where(jnp.isnan(a * b), jnp.nan, a * b)

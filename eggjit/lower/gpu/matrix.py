@@ -53,9 +53,19 @@ def feed_array(feed: Feed, arrays: Mapping[Buffer, Any], tile: Sequence[int]) ->
 class Ring:
     """A few tiles of each feed in flight. The first warpgroup refills a slot once all have finished with it."""
 
-    def __init__(self, tiles: Mapping[Feed, Any], sources: Mapping[Feed, Any], full: Any, free: Any, is_first: Any):
+    def __init__(
+        self,
+        tiles: Mapping[Feed, Any],
+        sources: Mapping[Feed, Any],
+        full: Any,
+        free: Any,
+        is_first: Any,
+        is_shared: bool,
+    ):
         self.tiles, self.sources, self.full, self.free, self.is_first = tiles, sources, full, free, is_first
         self.size = next(iter(tiles.values())).shape[0]
+        # Refilling a trip late lets warpgroups drift apart, so that one's contraction overlaps another's maps.
+        self.lag = int(is_shared and self.size > 2)
 
     @contextlib.contextmanager
     def trip(self, count: Any, total: Any, starts: Callable[[Any], Mapping[Axis, Any]]) -> Iterator[dict[Feed, Any]]:
@@ -65,10 +75,14 @@ class Ring:
         yield {feed: tile.at[slot] for feed, tile in self.tiles.items()}
         plgpu.barrier_arrive(self.free.at[slot])
 
-        @pl.when(self.is_first)
+        @pl.when(self.is_first & (count >= self.lag))
         def _() -> None:
-            plgpu.barrier_wait(self.free.at[slot])
-            self.request(count + self.size, slot, total, starts)
+            done = lax.rem(jnp.int32(count - self.lag), jnp.int32(self.size))
+            plgpu.barrier_wait(self.free.at[done])
+            self.request(count - self.lag + self.size, done, total, starts)
+
+        if self.lag:
+            pl.when(self.is_first & (count == total - 1))(lambda: plgpu.barrier_wait(self.free.at[slot]))
 
     def fill(self, total: Any, starts: Callable[[Any], Mapping[Axis, Any]]) -> None:
         @pl.when(self.is_first)

@@ -5,13 +5,23 @@ that moves. Factors that are constant along the axis, such as a softmax's denomi
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
-from eggjit.lower.gpu.graph import Graph, Result, unwidened
-from eggjit.lower.kernel import Axis, Value, cone
+from eggjit.lower.gpu.graph import Graph, Result, is_constant, unwidened
+from eggjit.lower.kernel import Value, cone
 
 # The operands in which each op is linear.
 LINEAR = {"mul": (0, 1), "product": (0, 1), "div": (0,), "neg": (0,), "convert": (0,)}
 SHIFTS = {"constant", "convert", "maximum", "select", "is_finite"}  # what may lie between a maximum and its use
+
+
+class Weight(NamedTuple):
+    """exp(factor * (x - shift)), where the shift comes from `top`, a maximum of x."""
+
+    x: Value
+    shift: Value
+    top: Value
+    factor: float
 
 
 def online(graph: Graph, results: Sequence[Result]) -> list[Result]:
@@ -22,11 +32,10 @@ def online(graph: Graph, results: Sequence[Result]) -> list[Result]:
 def rescaled(graph: Graph, total: Value) -> Value | None:
     (term,), (_, axis, band) = total.args, total.attrs
     values = cone([term])
-    found = next(((x, top) for x in values if (top := shifted_by_maximum(x, axis))), None)
+    found = next(((x, own) for x in values if (own := weight_of(x)) and own.top.attrs[1] is axis), None)
     if not found:
         return None
-    weight, top = found
-    x, shift = weight.args[0].args
+    weight, (x, shift, top, scale) = found
     late: set[Value] = set()  # what cannot be known before a whole pass over the axis
     for value in values:
         if (value.op == "reduce" and value.attrs[1] is axis) or not late.isdisjoint(value.args):
@@ -36,8 +45,9 @@ def rescaled(graph: Graph, total: Value) -> Value | None:
     weighted = {weight}
     for value in values:
         weighted.update([value] if axis in value.axes and not weighted.isdisjoint(value.args) else [])
-    peak = graph.value("peak", x.dtype, [x], axis)
-    early = graph.value("exp", x.dtype, [graph.value("sub", x.dtype, [x, peak])])
+    peak = graph.value("peak", x.dtype, [x], axis, scale)
+    times = lambda gap: gap if scale == 1 else graph.value("mul", gap.dtype, [gap, graph.constant(scale, gap.dtype)])
+    early = graph.value("exp", x.dtype, [times(graph.value("sub", x.dtype, [x, peak]))])
     outside: list[tuple[str, Value]] = []
 
     def factored(value: Value) -> Value | None:
@@ -45,7 +55,7 @@ def rescaled(graph: Graph, total: Value) -> Value | None:
         if value is weight:
             return early
         args = list(value.args)
-        if value.op == "select" and args[0] not in late and args[2].op == "constant" and args[2].attrs[0] == 0:
+        if value.op == "select" and args[0] not in late and is_constant(args[2], 0):
             slots: Sequence[int] = (1,)
         else:
             slots = LINEAR.get(value.op, ())
@@ -82,16 +92,20 @@ def rescaled(graph: Graph, total: Value) -> Value | None:
         "select", top.dtype, [graph.value("is_finite", "bool", [top]), top, graph.constant(0, top.dtype)]
     )
     result = graph.value("reduce", "f32", [rest, peak], "add", axis, band)
-    for op, factor in [("mul", wide("exp", wide("sub", last, shift))), *outside]:
+    for op, factor in [("mul", wide("exp", times(wide("sub", last, shift)))), *outside]:
         result = wide(op, result, factor)
     return result
 
 
-def shifted_by_maximum(value: Value, axis: Axis) -> Value | None:
-    """For exp(x - max x), that maximum."""
-    if value.op != "exp" or value.args[0].op != "sub":
+def weight_of(value: Value) -> Weight | None:
+    if value.op != "exp":
         return None
-    x, shift = value.args[0].args
+    gap, factor = value.args[0], 1
+    if gap.op == "mul" and gap.args[1].op == "constant" and gap.args[1].attrs[0] > 0:
+        gap, factor = gap.args[0], gap.args[1].attrs[0]
+    if gap.op != "sub":
+        return None
+    x, shift = gap.args
     tops, stack = set(), [shift]
     while stack:
         part = stack.pop()
@@ -100,5 +114,6 @@ def shifted_by_maximum(value: Value, axis: Axis) -> Value | None:
         else:
             tops.add(part)
     top = tops.pop() if len(tops) == 1 else None
-    is_maximum = top and top.op == "reduce" and top.attrs[:2] == ("maximum", axis)
-    return top if top and is_maximum and axis in x.axes and unwidened(top.args[0]) is unwidened(x) else None
+    if not top or top.op != "reduce" or top.attrs[0] != "maximum" or top.attrs[1] not in x.axes:
+        return None
+    return Weight(x, shift, top, factor) if unwidened(top.args[0]) is unwidened(x) else None
