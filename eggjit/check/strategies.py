@@ -1,0 +1,35 @@
+"""Hypothesis strategies for well-typed programs and hard inputs."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from hypothesis import strategies as st
+
+from eggjit.check.arrays import STYLES, TAME, Recipe
+from eggjit.check.growth import random_program
+from eggjit.check.signatures import Dice
+from eggjit.ir import Program, Type
+
+
+def recipes(finite: bool = False) -> st.SearchStrategy[Recipe]:
+    numbers = st.lists(st.floats(width=16) | st.floats(width=32) | st.floats(), min_size=1, max_size=3).map(tuple)
+    return st.builds(Recipe, st.sampled_from(TAME if finite else list(STYLES)), numbers, st.integers(0, 2**32))
+
+
+def inputs(taker: Program | Sequence[Type], finite: bool = False) -> st.SearchStrategy[list[np.ndarray]]:
+    """Arrays for a program's inputs, or of these types. With `finite` they are of ordinary size."""
+    types = taker.input_types if isinstance(taker, Program) else taker
+    return recipes(finite).map(lambda recipe: recipe.arrays(types))
+
+
+@st.composite
+def programs(
+    draw: st.DrawFn,
+    max_ops: int = 12,
+    dtypes: Sequence[str] = ("f32", "f32", "f32", "i32"),
+    lengths: Sequence[int] = (2, 3, 1, 4, 5, 8, 17, 0),
+    max_rank: int = 3,
+) -> Program:
+    """Well-typed programs of about `max_ops` ops or fewer. Masks and indices may add bool and i32 to `dtypes`."""
+    chosen = draw(st.lists(st.sampled_from(lengths), min_size=1, max_size=3))
+    return random_program(Dice(draw(st.randoms()), chosen, dtypes, max_rank), max_ops)
