@@ -10,6 +10,7 @@ from eggjit.extract.cost import Estimate, estimate, kernel_estimate
 from eggjit.extract.forms import Form, forms
 from eggjit.extract.loops import Loop, loop_of, split, with_loops_lightened
 from eggjit.extract.plan import Plan, Planner
+from eggjit.extract.regions import Blocks, distinct_blocks
 from eggjit.ir import Program
 from eggjit.ir.program import map_bodies, without_kernels
 from eggjit.lower.describe import describe
@@ -33,6 +34,7 @@ class Job:
     target: Target
     report: Report
     budget: Budget = field(default_factory=Budget)
+    rivals: list[Program] = field(default_factory=list)  # the forms that lost
     is_repeatable: bool = True  # not after an emergency stop
 
     @cached_property
@@ -70,7 +72,8 @@ def rewrite(program: Program, job: Job, loop: Loop = Loop()) -> Program:
         return program
     loops = {node.attrs[at[0]]: at[1] for node in program.nodes if (at := loop_of(node))}
     program = with_loops_lightened(map_bodies(program, cache(lambda body: rewrite(body, job, loops.get(body, Loop())))))
-    found = saturate(program, job.rules, job.options.numerics, job.budget)
+    blocks = distinct_blocks(program) if loop == Loop() else Blocks(program, lambda form: form)
+    found = saturate(blocks.program, job.rules, job.options.numerics, job.budget)
     job.report.count(found.tallies)
     job.report.egraph_nodes += len(found.graph.nodes)
     job.report.note(*(f"the budget of {stop} was spent" for stop in found.stops))
@@ -81,12 +84,16 @@ def rewrite(program: Program, job: Job, loop: Loop = Loop()) -> Program:
         return estimate(once, job.target).seconds / loop.trips + after(rest).seconds
 
     best, least = Form(program, ()), price(program, lambda rest: estimate(rest, job.target))
+    rivals = []
     for form in forms(found.graph, job.target, job.options.kernels != "never", loop):
+        form = form._replace(program=blocks.assemble(form.program))
+        rivals.append(form.program)
         seconds = price(form.program, lambda rest: job.plan(rest).estimate)
         if seconds < least or (job.always and best.program is program):
             best, least = form, seconds
             if len(program.nodes) > MAX_COMPARED:
                 break
+    job.rivals = [rival for rival in (*rivals, program) if rival is not best.program]  # the outermost call is last
     job.report.used_own_rules |= any(rule.name in best.rules and not is_shipped(rule) for rule in job.rules.rules)
     job.report.rules_used = sorted({*job.report.rules_used, *best.rules})
     return best.program
@@ -97,7 +104,7 @@ def fuse(program: Program, job: Job) -> Program:
         return program
     plan = job.plan(map_bodies(program, cache(lambda body: fuse(body, job))))
     job.report.note(*(f"a region went to XLA: {reason}" for reason in plan.refusals))
-    for _, body, schedule, _ in reversed(plan.choices):
+    for _, body, schedule, *_ in reversed(plan.choices):
         inputs, outputs = (tuple(map(str, types)) for types in (body.program.input_types, body.program.output_types))
         ops = tuple(node.op for node in body.program.nodes[len(inputs) :])
         cost, derived = kernel_estimate(body.program, schedule), facts(describe(body.program, body.rows))

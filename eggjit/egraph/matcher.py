@@ -6,6 +6,7 @@ terms. Each left-hand side becomes a query that records the nodes of every match
 
 import itertools
 import tempfile
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from types import TracebackType
@@ -20,6 +21,8 @@ PRELUDE = """
 (constructor value (i64) Value)           ; of the node with this number
 (relation node (i64 String i64 Value))    ; number, op, count of operands, value
 (relation operand (i64 i64 Value))        ; node, position, value
+(relation early (i64))                    ; a node that is among the first users of each operand
+(relation small (i64 i64))                ; a constant, and whether it is 0 or 1
 (relation family (String String))
 (function first (Value) i64 :merge (min old new))
 (relation merged (i64 i64))               ; a node, and the first node with its value
@@ -36,6 +39,7 @@ PRELUDE = """
 (rule ((merged n m)) ((delete (merged n m))) :ruleset clear)
 """
 MAX_CONGRUENT_OPERANDS = 32
+MAX_SIBLINGS = 32  # users of one value that a rule with several patterns may pair up
 
 
 def call_declarations(count: int) -> str:
@@ -70,10 +74,13 @@ def query(rule: Rule, number: int, ruleset: str) -> str:
         op = f'"{pattern.ops[0]}"' if len(pattern.ops) == 1 else f"op{n}"
         atoms.append(f"(node {n} {op} {f'count{n}' if pattern.rest else len(pattern.operands)} {value(pattern)})")
         atoms += [f'(family "{" ".join(pattern.ops)}" {op})'] * (len(pattern.ops) > 1)
+        if pattern.form == "literal" and pattern.attrs and pattern.attrs[0] in (0, 1):
+            atoms.append(f"(small {n} {int(pattern.attrs[0])})")
         for k, operand in enumerate(pattern.operands):
             if operand.ops or (value(operand)[0] == "?" and named.count(operand.names[0]) > 1):
                 position = f"at{n}-{k}" if any(OPS[op].permute for op in pattern.ops) else k
                 atoms.append(f"(operand {n} {position} {value(operand)})")
+    atoms += [f"(early {nodes[top]})" for top in rule.patterns if len(rule.patterns) > 1]
     atoms += [f"(!= {nodes[a]} {nodes[b]})" for a, b in itertools.combinations(rule.patterns, 2)]
     found = f"(match{len(nodes)} {number} {' '.join(nodes.values())})"
     return f"; {rule.name}\n(rule ({' '.join(atoms)})\n      ({found}) :ruleset {ruleset})"
@@ -96,6 +103,7 @@ class Matcher:
         self.waiting = dict(enumerate(rules))  # a rule is declared once the graph has the ops that it needs
         self.declared: dict[str, None] = {}
         self.ops: set[str] = set()
+        self.users = Counter[int]()
         self.heads: dict[Any, int] = {}
         self.rows: dict[str, list[str]] = {}
         self.commands = [PRELUDE]
@@ -129,6 +137,11 @@ class Matcher:
         if head is None:
             return
         self.ops.add(op)
+        self.users.update(operands)
+        if operands and max(map(self.users.__getitem__, operands)) <= MAX_SIBLINGS:
+            self.rows.setdefault("early", []).append(str(number))
+        if op == "full" and head[1][0] in (0, 1):
+            self.rows.setdefault("small", []).append(f"{number}\t{int(head[1][0] == 1)}")
         self.rows.setdefault("new-operand", []).extend(f"{number}\t{k}\t{x}" for k, x in enumerate(operands))
         if 0 < len(operands) <= MAX_CONGRUENT_OPERANDS:
             if (relation := f"new-call{len(operands)}") not in self.rows:

@@ -17,6 +17,7 @@ from eggjit.targets import Target
 
 MAIN = "main"
 MAX_INLINED = 12  # nodes behind one transparent node
+ROLE_DEPTH = 6
 MAX_RECOMPUTED_WORK = 600  # for each element
 
 Reads = tuple[int | None, ...]  # the reader's loop for each dimension
@@ -33,8 +34,9 @@ class Flow:
         self.program, self.nodes, self.target = program, program.nodes, target
         self.moves = nx.DiGraph(rules.moves)
         self.route = cache(self.find_route)
-        self.spaces = placed(program, rules)
-        self.nests: list[Any] = [program.nest(n) if spaces else None for n, spaces in zip(self.nodes, self.spaces)]
+        self.is_matmul = list(map(multiplies_matrices, self.nodes))
+        self.roles = roles(program)
+        self.spaces, self.nests = placed(program, rules)
         self.inlined: dict[int, int] = {}  # the transparent nodes, and how many each stands for
         self.sources: list[list[tuple[int, Reads]]] = []
         self.users: list[set[int]] = [set() for _ in self.nodes]
@@ -100,7 +102,7 @@ class Flow:
         ):
             self.recomputable[k] = roots, work
         is_long_sum = node.type.kind == "f" and OPS[node.op].reducer in ("add", "mul") and not is_short(self.nests[k])
-        follows = not self.unsteady.isdisjoint(sources) and (k in self.recomputable or not multiplies_matrices(node))
+        follows = not self.unsteady.isdisjoint(sources) and (k in self.recomputable or not self.is_matmul[k])
         if follows or (is_long_sum and k in self.recomputable):
             self.unsteady.add(k)
 
@@ -108,16 +110,39 @@ class Flow:
         return math.prod(self.nests[k].sizes)
 
 
-def placed(program: Program, rules: RuleSet) -> list[tuple[str, ...]]:
-    """For each node, the spaces of its operands and of its result, by the first `place` rule that takes it."""
+def placed(program: Program, rules: RuleSet) -> tuple[list[tuple[str, ...]], list[Any]]:
+    """For each node, the spaces of its operands and result, by the first `place` rule that takes it; and its nest."""
     graph = ProgramTerms(program, Facts(rules.of_kind("fact")))
     for_op = cache(lambda op: [rule for rule in rules.of_kind("place") if op in rule.patterns[0].ops])
 
-    def spaces(k: int) -> tuple[str, ...]:
-        for rule in for_op(program.nodes[k].op):
+    def place(k: int) -> tuple[tuple[str, ...], Any]:
+        for rule in for_op(program.nodes[k].op) if (nest := program.nest(program.nodes[k])) else ():
             for bound in search(rule.patterns[0], graph, k):
                 for _ in rule.outcomes(bound, [Term(graph, k)]):
-                    return rule.subject
-        return ()
+                    return rule.subject, nest
+        return (), None
 
-    return [spaces(k) if program.nest(node) else () for k, node in enumerate(program.nodes)]
+    known: dict[Any, Any] = {}
+    kinds = [(node.op, node.type, node.attrs if node.op != "input" else ()) for node in program.nodes]
+    keys = [(kinds[k], *map(kinds.__getitem__, node.args)) for k, node in enumerate(program.nodes)]
+    found = [known.get(key) or known.setdefault(key, place(k)) for k, key in enumerate(keys)]
+    return [spaces for spaces, _ in found], [nest for _, nest in found]
+
+
+def roles(program: Program) -> list[int]:
+    """A number for each node, equal for two whose operands and users look alike for some way around."""
+    nodes, numbers = program.nodes, dict[Any, int]()
+    number = lambda key: numbers.setdefault(key, len(numbers))
+    users: list[list[int]] = [[] for _ in nodes]
+    for k, node in enumerate(nodes):
+        for arg in node.args if not OPS[node.op].tags & {"structural"} else ():
+            users[arg].append(k)
+    found = [number((node.op, node.type, node.attrs if node.op == "einsum" else ())) for node in nodes]
+    is_leaf = [not node.args or len(own) > MAX_INLINED for node, own in zip(nodes, users)]
+    for _ in range(ROLE_DEPTH):
+        at = found.__getitem__
+        found = [
+            own if is_leaf[k] else number((own, frozenset(map(at, nodes[k].args)), frozenset(map(at, users[k]))))
+            for k, own in enumerate(found)
+        ]
+    return found

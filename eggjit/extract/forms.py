@@ -69,12 +69,8 @@ def built(egraph: EGraph, choices: Mapping[int, int]) -> Program:
 def rules_behind(egraph: EGraph, choices: Mapping[int, int]) -> tuple[str, ...]:
     """The rules that made the chosen nodes or what those were made from, and those that let a node be passed over."""
     chosen = set(choices.values())
-    steps = [s for s in egraph.shortcuts if egraph.find(s.nodes[0]) in choices and s.nodes[0] not in chosen]
-    steps = [
-        s
-        for s in steps
-        if s.nodes[0] < len(egraph.program.nodes) or choices[egraph.find(s.nodes[0])] != egraph.find(s.nodes[0])
-    ]
+    passed_over = {egraph.find(k) for k in range(len(egraph.program.nodes)) if k not in chosen} & choices.keys()
+    steps = [step for step in egraph.shortcuts if egraph.find(step.nodes[0]) in passed_over and step.nodes[0] not in chosen]
     stack, seen = [*chosen, *(k for step in steps for k in step.nodes)], set()
     while stack:
         if (k := stack.pop()) not in seen and k in egraph.made_by:

@@ -6,7 +6,6 @@ from collections.abc import Container, Iterator
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from eggjit.extract.cost import multiplies_matrices
 from eggjit.extract.flow import Flow, Reads
 from eggjit.ir import OPS
 
@@ -89,7 +88,7 @@ class Grower:
             return False
         if OPS[node.op].reducer and sum(bool(OPS[flow.nodes[m].op].reducer) for m in group.members) >= MAX_PASSES:
             return False
-        return not multiplies_matrices(node) or (self.policy.products and is_bulk(flow, k, array))
+        return not flow.is_matmul[k] or (self.policy.products and is_bulk(flow, k, array))
 
     def may_copy(self, k: int) -> bool:
         return self.policy.extras and k not in self.barred and (k in self.flow.recomputable or k in self.flow.unsteady)

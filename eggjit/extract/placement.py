@@ -5,7 +5,6 @@ import math
 from collections import Counter
 from typing import NamedTuple
 
-from eggjit.extract.cost import multiplies_matrices
 from eggjit.extract.flow import MAIN, Flow
 from eggjit.extract.groups import Group, Rows
 from eggjit.ir import OPS, Builder, Program
@@ -84,7 +83,7 @@ def held_values(flow: Flow, group: Group) -> dict[int, str]:
         passes[k] = set().union(*(passes[user] for user in users[k]), own if k in group.outputs else ())
         row = kind.size / math.prod(nest.sizes[loop] for loop in group.members[k])
         is_repeated = len(passes[k]) > 1 or any(size > SHORT * long_points(kind.shape) for _, size in passes[k])
-        feeds_product = any(multiplies_matrices(flow.nodes[user]) for user in users[k])
+        feeds_product = any(flow.is_matmul[user] for user in users[k])
         fits = row * kind.bytes / kind.size * ROWS_HELD <= near.bytes
         if users[k] and can_hold and fits and row > SHORT and is_repeated and (feeds_product or work[k] > WORTH_HOLDING):
             held.setdefault(k, near.name)

@@ -1,13 +1,14 @@
 """Chooses a program's kernels: for each seed, from the last, the group that saves the most over XLA."""
 
+import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from eggjit.extract.cost import Estimate, estimate, multiplies_matrices, node_estimates
+from eggjit.extract.cost import Estimate, estimate, node_estimates
 from eggjit.extract.flow import Flow
-from eggjit.extract.groups import Group, Grower, Policy, is_bulk, row_choices
+from eggjit.extract.groups import Group, Grower, Policy, Rows, is_bulk, row_choices
 from eggjit.extract.placement import Body, body_of
 from eggjit.ir import OPS, Builder, Program
 from eggjit.lower import scheduled
@@ -19,12 +20,15 @@ MARGIN = 1.25  # by which a kernel must be estimated to beat XLA
 LEAST_SAVING = 8  # launches; a kernel that saves less is not worth compiling
 MAX_ATTEMPTS = 3
 
+Recipe = tuple[Policy, Rows]
+
 
 class Choice(NamedTuple):
     group: Group
     body: Body
     schedule: Schedule
     saving: float
+    recipe: Recipe
 
 
 class Plan(NamedTuple):
@@ -60,6 +64,7 @@ class Search:
         self.planner, self.flow, self.estimates, self.barred = planner, flow, estimates, barred
         self.choices: list[Choice] = []
         self.claimed: set[int] = set()  # nodes that a kernel owns, or that nothing needs any more
+        self.recipes: dict[int, Recipe | None] = {}  # by role
         self.refusals: dict[str, None] = {}
         self.least = -math.inf if planner.always else LEAST_SAVING * planner.target.launch
 
@@ -74,31 +79,44 @@ class Search:
         for k in solid:
             arrays = [k, *(source for source, _ in flow.sources[k])]
             is_large = flow.points(k) * 64 / flow.target.map_rate > self.least
-            is_open = not multiplies_matrices(flow.nodes[k]) or any(is_bulk(flow, k, array) for array in arrays[1:])
+            is_open = not flow.is_matmul[k] or any(is_bulk(flow, k, array) for array in arrays[1:])
             if OPS[flow.nodes[k].op].reducer and is_large and is_open:
                 yield k
         yield from solid if self.planner.always else ()
 
     def best(self, seed: int) -> Choice | None:
-        """Tries the groups that could save most first, and falls back on plainer ones if the back end refuses."""
+        """A seed in the same surroundings as an earlier one tries only what worked there."""
+        role = self.flow.roles[seed]
+        if role in self.recipes:
+            recipe = self.recipes[role]
+            choice = recipe and self.best_of(seed, [recipe])[0]
+            if choice or not recipe:
+                return choice or None
         best = None
-        for extras in (True, False):
-            has_failed, groups = False, dict[object, Group]()
-            for products in (True, False)[: 2 - multiplies_matrices(self.flow.nodes[seed])]:
-                grower = Grower(self.flow, Policy(products, extras), self.claimed, self.barred)
-                for rows in row_choices(self.flow, seed):
-                    if (group := grower.grow(seed, rows)) and not self.makes_cycle(group):
-                        groups.setdefault(frozenset(group.members.items()), group)
-                    else:
-                        has_failed = True
-            for bound, group in sorted(((self.bound(g), g) for g in groups.values()), key=lambda pair: -pair[0]):
-                if bound > (best.saving if best else self.least):
-                    choice = self.priced(group)
-                    has_failed |= choice is None
-                    best = choice if choice and choice.saving > (best.saving if best else self.least) else best
+        for extras in (True, False):  # plainer groups are tried if the back end refuses one
+            policies = [Policy(products, extras) for products in (True, False)[: 2 - self.flow.is_matmul[seed]]]
+            choice, has_failed = self.best_of(seed, itertools.product(policies, row_choices(self.flow, seed)), best)
+            best = choice or best
             if not has_failed:
                 break
+        self.recipes[role] = best.recipe if best else None
         return best
+
+    def best_of(self, seed: int, recipes: Iterable[Recipe], best: Choice | None = None) -> tuple[Choice | None, bool]:
+        """Prices the groups that could save most first. Also says whether any could not be made."""
+        has_failed, groups = False, dict[object, tuple[float, Group, Recipe]]()
+        for policy, rows in recipes:
+            group = Grower(self.flow, policy, self.claimed, self.barred).grow(seed, rows)
+            if group and not self.makes_cycle(group):
+                groups.setdefault(frozenset(group.members.items()), (self.bound(group), group, (policy, rows)))
+            else:
+                has_failed = True
+        for bound, group, recipe in sorted(groups.values(), key=lambda entry: -entry[0]):
+            if bound > (least := best.saving if best else self.least):
+                choice = self.priced(group, recipe)
+                has_failed |= choice is None
+                best = choice if choice and choice.saving > least else best
+        return best, has_failed
 
     def replaced_seconds(self, group: Group) -> float:
         """A copy spares XLA its node only if every other user makes one too."""
@@ -108,7 +126,7 @@ class Search:
         traffic = (self.flow.target.traffic(self.flow.nodes[k].type.bytes) for k in group.outputs)
         return self.replaced_seconds(group) - sum(traffic)
 
-    def priced(self, group: Group) -> Choice | None:
+    def priced(self, group: Group, recipe: Recipe) -> Choice | None:
         flow = self.flow
         if not (body := body_of(flow, group)):
             return None
@@ -120,7 +138,7 @@ class Search:
         edges = [k for k in (*body.operands, *group.outputs) if not self.planner.always and not flow.stored[k]]
         exposed = sum(flow.target.traffic(flow.nodes[k].type.bytes) for k in edges if flow.nodes[k].op != "reshape")
         return Choice(
-            group, body, schedule, self.replaced_seconds(group) + inlined - exposed - MARGIN * schedule.seconds
+            group, body, schedule, self.replaced_seconds(group) + inlined - exposed - MARGIN * schedule.seconds, recipe
         )
 
     def makes_cycle(self, group: Group) -> bool:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from functools import partial, reduce
+from functools import lru_cache, partial, reduce
 from typing import Any
 
 import jax.numpy as jnp
@@ -47,6 +47,7 @@ def spread_product(xp: Any, factors: Sequence[tuple[Any, str]], labels: str) -> 
     return reduce(xp.multiply, (view(xp, x, tuple(map(labels.index, own)), shape) for x, own in factors))
 
 
+@lru_cache(maxsize=1 << 12)
 def is_matrix_product(spec: Spec) -> bool:
     """Whether a library's matmul does it: two operands share a summed label, and one has a label to itself."""
     if len(spec.inputs) != 2:

@@ -156,7 +156,7 @@ class Describer:
         """What a reduction folds, at one point of its nest."""
         op, args, attrs, kind = self.body.nodes[k]
         wide, precision = accumulator(kind.dtype), "highest"
-        if op == "reduce_sum" and self.is_private_mul(args[0]):
+        if OPS[op].reducer == "add" and len(args) == 1 and self.is_private_mul(args[0]):
             factors = self.factors(args[0], tuple(loops[r] for r in self.nests[k].reads[0]))
         else:
             factors = self.operands(k, loops)

@@ -14,6 +14,9 @@ from eggjit.ir.types import extremes, scalar, type_of
 from eggjit.rules import indices, layouts, orders
 from eggjit.rules.terms import Member, Term
 
+SCALINGS = ("mul", "div", "neg", "reshape", "view")
+STRUCTURES = ("select", "pad", "scatter_add", "gather", "concatenate", "triangular_solve")
+
 
 def low(x: Term) -> Any:
     return x.graph.facts.ask("bounds", x)[0]
@@ -27,16 +30,24 @@ def made_by(x: Term, *ops: str) -> bool:
     return any(node.op in ops for node in x.graph.members(x.id))
 
 
-def is_product(x: Term, depth: int = 4) -> bool:
-    """Whether x is a contraction or an outer product, perhaps scaled or rearranged. It carries a rounding error."""
+def factors(x: Term, depth: int = 4) -> Iterator[tuple[str, list[Term]]]:
+    """The ops and operands of x and, where x only scales or rearranges them, of its operands."""
     for node in x.graph.members(x.id):
         operands = [Term(x.graph, k) for k in node.args]
-        is_outer = node.op == "mul" and all(is_spread(y) for y in operands)
-        if is_outer or (node.op == "einsum" and len(operands) > 1):
-            return True
-        if node.op in ("mul", "div", "neg", "reshape", "view") and depth and any(is_product(y, depth - 1) for y in operands):
-            return True
-    return False
+        yield node.op, operands
+        for y in operands[: 1 if node.op == "div" else None] if depth and node.op in SCALINGS else ():
+            if 2 * y.type.size > x.type.size:
+                yield from factors(y, depth - 1)
+
+
+def is_product(x: Term) -> bool:
+    """Whether x is a contraction or an outer product, perhaps scaled or rearranged. It carries a rounding error."""
+    return any(len(ys) > 1 if op == "einsum" else op == "mul" and all(map(is_spread, ys)) for op, ys in factors(x))
+
+
+def has_structure(x: Term) -> bool:
+    """Whether a product with x may have a cheaper form than x's size suggests."""
+    return is_spread(x) or is_product(x) or any(op in STRUCTURES for op, _ in factors(x))
 
 
 def is_spread(x: Term) -> bool:
@@ -96,8 +107,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "all": lambda items: all(items),
     "any": lambda items: any(items),
     "zip": lambda first, *others: tuple(zip(first, *others, strict=True)),
-    **{f.__name__: f for f in (low, high, made_by, folded, holds_exactly, may_reorder, pick)},
-    "is_product": lambda x: is_product(x),
+    **{f.__name__: f for f in (low, high, made_by, is_product, has_structure, folded, holds_exactly, may_reorder, pick)},
     **{name: getattr(module, name) for module in (indices, layouts, orders) for name in module.__all__},
 }
 
