@@ -49,7 +49,7 @@ def load_program(source: str, types: Sequence[str]) -> "Program":
 
     if not names_function(source):
         if types:
-            raise error("C003", f"{source} states its own types", "give types only after FILE.py:FUNCTION")
+            raise error("L003", f"{source} states its own types", "give types only after FILE.py:FUNCTION")
         return parse(read_text(source), source)
     function, arguments = load_function(source, types, abstract=True)
     with enough_bits(map(parse_type, types)), users_code(source.rpartition(":")[0]):
@@ -66,16 +66,16 @@ def load_function(source: str, types: Sequence[str], abstract: bool = False) -> 
 
     file, _, name = source.rpartition(":")
     if not file.endswith(".py"):
-        raise error("C001", f"{source} names no function", "write FILE.py:FUNCTION")
+        raise error("L001", f"{source} names no function", "write FILE.py:FUNCTION")
     kinds, names = list(map(parse_type, types)), run_file(file)
     if not callable(function := names.get(name)):
         known = [key for key, value in names.items() if callable(value)]
-        raise error("C001", f"{file} has no function `{name}`", suggest(name, known, "define it at the top level"))
+        raise error("L001", f"{file} has no function `{name}`", suggest(name, known, "define it at the top level"))
     if types:
         return function, list(map(shape_only, kinds)) if abstract else random_arrays(kinds)
     if not isinstance(examples := names.get("example_args"), tuple | list):
         fix = f"give a type for each, as in `{source} 512x512 512`, or define a tuple `example_args` in the file"
-        raise error("C003", f"the arguments of `{name}` are not known", fix)
+        raise error("L003", f"the arguments of `{name}` are not known", fix)
     return function, list(examples)
 
 
@@ -105,7 +105,7 @@ def users_code(file: str) -> Iterator[None]:
             raise
         place = Place(file, own[-1].lineno or 1, 0, own[-1].line or "") if own else None
         message = f"{type(problem).__name__}: {problem}".splitlines()[0]
-        raise error("C002", message, "check the file, and the types of the arguments", place) from problem
+        raise error("L002", message, "check the file, and the types of the arguments", place) from problem
 
 
 def parse_type(word: str) -> "Type":
@@ -115,7 +115,7 @@ def parse_type(word: str) -> "Type":
     if (found := re.fullmatch(r"(\w+)(\[[\d, ]+\])?", text)) and found[1] in DTYPES:
         with contextlib.suppress(EggjitError):
             return parse(f"def main(x: {text}):\n    return x").input_types[0]
-    raise error("C003", f"{word!r:.60} is not a type", TYPE_FORM)
+    raise error("L003", f"{word!r:.60} is not a type", TYPE_FORM)
 
 
 def random_arrays(types: Sequence["Type"]) -> list[Any]:
@@ -125,7 +125,7 @@ def random_arrays(types: Sequence["Type"]) -> list[Any]:
     from eggjit.ir import DTYPES
 
     if unknown := [str(kind) for kind in types if kind.dtype not in DTYPES]:
-        raise error("C003", f"cannot make up a value of {unknown[0]}", "pass real arguments, from Python")
+        raise error("L003", f"cannot make up a value of {unknown[0]}", "pass real arguments, from Python")
     rng = np.random.default_rng(0)
     draw = lambda kind: rng.standard_normal(kind.shape) if kind.kind in "fc" else rng.integers(0, 2, kind.shape)
     return [np.asarray(draw(kind)).astype(DTYPES[kind.dtype]) for kind in types]
