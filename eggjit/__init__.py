@@ -10,13 +10,24 @@ if TYPE_CHECKING:
     from eggjit.explanation import explain
     from eggjit.ir import Program, parse
     from eggjit.pipeline import optimize
+    from eggjit.saving import load, save
     from eggjit.tracing import trace
+    from eggjit.validation import validate
 
-__all__ = ["EggjitError", "Program", "explain", "jit", "optimize", "parse", "trace"]
+__all__ = ["EggjitError", "Program", "explain", "jit", "load", "optimize", "parse", "save", "trace", "validate"]
 
 # The compiler loads on first use, so that `import eggjit` is quick.
-HOMES = {"Program": "ir", "parse": "ir", "optimize": "pipeline", "trace": "tracing", "explain": "explanation"}
-SUBPACKAGES = {"check"}
+HOMES = {
+    "Program": "ir",
+    "parse": "ir",
+    "optimize": "pipeline",
+    "trace": "tracing",
+    "explain": "explanation",
+    "load": "saving",
+    "save": "saving",
+    "validate": "validation",
+}
+SUBPACKAGES = {"check", "conformance", "operators", "transforms"}
 
 
 def __getattr__(name: str) -> Any:

@@ -65,11 +65,12 @@ def demand(node: Node, operands: Sequence[Type], target: Target) -> Demand:
     return Demand(count, count * width / rate, reads)
 
 
-def additive_costs(node: Node, operands: Sequence[Type], target: Target) -> tuple[float, float]:
+def additive_costs(node: Node, inputs: Sequence[Node], target: Target) -> tuple[float, float]:
     """What a node costs whatever is around it: as XLA would run it, and if fusion hid nearly all its traffic."""
     if "free" in OPS[node.op].tags:
-        return (target.launch / 100,) * 2
-    _, compute, reads = demand(node, operands, target)
+        ends_kernel = node.op == "reshape" and inputs[0].op != "input"
+        return target.launch / 100, target.launch / 100 + ends_kernel * target.traffic(node.type.bytes)
+    _, compute, reads = demand(node, [each.type for each in inputs], target)
     traffic = target.traffic(node.type.bytes) + sum(map(target.traffic, () if is_map(node) else reads))
     launch = target.launch / (4 if is_map(node) else 1)
     can_fuse = OPS[node.op].nest is not None and "position" not in OPS[node.op].tags

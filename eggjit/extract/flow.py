@@ -16,7 +16,7 @@ from eggjit.rules.terms import ProgramTerms, Term
 from eggjit.targets import Target
 
 MAIN = "main"
-MAX_INLINED = 12  # nodes behind one transparent node
+MAX_INLINED = 24  # nodes behind one transparent node
 ROLE_DEPTH = 6
 MAX_RECOMPUTED_WORK = 600  # for each element
 
@@ -138,7 +138,7 @@ def roles(program: Program) -> list[int]:
         for arg in node.args if not OPS[node.op].tags & {"structural"} else ():
             users[arg].append(k)
     found = [number((node.op, node.type, node.attrs if node.op == "einsum" else ())) for node in nodes]
-    is_leaf = [not node.args or len(own) > MAX_INLINED for node, own in zip(nodes, users)]
+    is_leaf = [not node.args or len(own) > 8 for node, own in zip(nodes, users)]
     for _ in range(ROLE_DEPTH):
         at = found.__getitem__
         found = [

@@ -34,7 +34,7 @@ def forms(egraph: EGraph, target: Target, fuses: bool, loop: Loop = Loop()) -> I
     children = [tuple(map(egraph.find, operands(k))) for k in numbers]
     roots = [egraph.find(k) for k in (*program.outputs, *program.effects)]
     start = {k: n for n, k in enumerate(numbers) if k < written and egraph.find(k) == k}
-    costs = [additive_costs(egraph.nodes[k], list(map(egraph.type, egraph.nodes[k].args)), target) for k in numbers]
+    costs = [additive_costs(egraph.nodes[k], [egraph.nodes[a] for a in egraph.nodes[k].args], target) for k in numbers]
     weights = [UNSIMPLIFIED if k in egraph.simplified else NOVELTY if k >= egraph.normalized else 1 for k in numbers]
     hoisted = invariants(egraph.nodes, loop)
     weights = [weight / (loop.trips if k in hoisted else 1) for k, weight in zip(numbers, weights)]
@@ -70,7 +70,9 @@ def rules_behind(egraph: EGraph, choices: Mapping[int, int]) -> tuple[str, ...]:
     """The rules that made the chosen nodes or what those were made from, and those that let a node be passed over."""
     chosen = set(choices.values())
     passed_over = {egraph.find(k) for k in range(len(egraph.program.nodes)) if k not in chosen} & choices.keys()
-    steps = [step for step in egraph.shortcuts if egraph.find(step.nodes[0]) in passed_over and step.nodes[0] not in chosen]
+    steps = [
+        step for step in egraph.shortcuts if egraph.find(step.nodes[0]) in passed_over and step.nodes[0] not in chosen
+    ]
     stack, seen = [*chosen, *(k for step in steps for k in step.nodes)], set()
     while stack:
         if (k := stack.pop()) not in seen and k in egraph.made_by:

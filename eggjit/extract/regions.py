@@ -10,7 +10,7 @@ from eggjit.extract.cost import multiplies_matrices
 from eggjit.ir import OPS, Builder, Node, Program
 
 MIN_NODES = 300
-WORTH_CUTTING = 0.75  # of the nodes may remain once repeats are dropped
+WORTH_CUTTING = 0.85  # of the nodes may remain once repeats are dropped
 MANY_USERS = 8
 SLICE_REACH = 48  # ops before a slice that stay in one piece, so that it can move through them
 LINEAR = ("add", "sub", "neg", "mul", "div", "square", "integer_pow", "select", "convert")
@@ -89,7 +89,11 @@ def regions(program: Program, cuts: set[int]) -> list[tuple[list[int], set[int]]
     behind: dict[int, set[int]] = {}  # for each node that is repeated: what comes with it
     for k, node in enumerate(nodes):
         inner = [arg for arg in node.args if not is_edge(arg)]
-        if not is_edge(k) and all(arg in behind for arg in inner) and (node.op == "view" or len(inner) == len(node.args)):
+        if (
+            not is_edge(k)
+            and all(arg in behind for arg in inner)
+            and (node.op == "view" or len(inner) == len(node.args))
+        ):
             behind[k] = {k}.union(*map(behind.__getitem__, inner))
         elif not is_opaque(node):
             groups.union(k, *(arg for arg in inner if arg not in behind))
@@ -107,12 +111,16 @@ def assembled(
 
     def resolved(region: int | None, k: int) -> tuple[int | None, int]:
         while k < len(form.input_types) if region is not None else k in made_by:
-            region, k = (None, sources[region][k]) if region is not None else (made_by[k][0], form.outputs[made_by[k][1]])
+            region, k = (
+                (None, sources[region][k]) if region is not None else (made_by[k][0], form.outputs[made_by[k][1]])
+            )
         return region, k
 
     builder = Builder(program.input_types)
     values: dict[tuple[int | None, int], int] = {(None, k): k for k in builder.inputs}
-    stack = [resolved(None, k) for k in reversed(range(len(program.nodes))) if k in made_by or is_opaque(program.nodes[k])]
+    stack = [
+        resolved(None, k) for k in reversed(range(len(program.nodes))) if k in made_by or is_opaque(program.nodes[k])
+    ]
     while stack:
         region, k = stack[-1]
         node = (program if region is None else form).nodes[k]

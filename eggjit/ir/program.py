@@ -39,6 +39,7 @@ class Origin(NamedTuple):
     function: Callable[..., Sequence[Any]]
     in_tree: Any
     out_tree: Any
+    prepare: Callable[[Any], Any] | None = None  # takes static arguments out of (args, kwargs)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -102,6 +103,8 @@ class Program:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Runs the program, as it stands, in one XLA executable."""
+        if self.origin and self.origin.prepare:
+            args, kwargs = self.origin.prepare((args, kwargs))
         return self._compiled(*args, **kwargs)
 
     @cached_property

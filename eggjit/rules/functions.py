@@ -100,6 +100,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "is_nonnegative": lambda x: x.type.kind != "c" and low(x) >= 0,
     "is_positive": lambda x: x.type.kind != "c" and low(x) > 0,
     "multiplies_matrices": lambda spec: is_matrix_product(parse_spec(spec)),
+    "summed": lambda spec: parse_spec(spec).summed,
     "is_power_of_two": lambda number: abs(math.frexp(number)[0]) == 0.5,
     "len": lambda items: len(items),
     "min": lambda first, *others: min(first, *others),
@@ -107,7 +108,9 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "all": lambda items: all(items),
     "any": lambda items: any(items),
     "zip": lambda first, *others: tuple(zip(first, *others, strict=True)),
-    **{f.__name__: f for f in (low, high, made_by, is_product, has_structure, folded, holds_exactly, may_reorder, pick)},
+    **{
+        f.__name__: f for f in (low, high, made_by, is_product, has_structure, folded, holds_exactly, may_reorder, pick)
+    },
     **{name: getattr(module, name) for module in (indices, layouts, orders) for name in module.__all__},
 }
 

@@ -7,7 +7,7 @@ from typing import Any
 from eggjit.ir.layout import Axes
 from eggjit.ir.spec import LETTERS, PRECISIONS, Spec, parse_spec, unique
 from eggjit.ir.types import Shape
-from eggjit.rules.layouts import as_matrix
+from eggjit.rules.layouts import as_matrix, axis_groups
 from eggjit.rules.terms import Term
 
 __all__ = [
@@ -25,15 +25,16 @@ __all__ = [
     "operand_axes",
     "outer_spec",
     "outside",
+    "reshaped_operands",
     "scatter_as_delta",
     "side_by_side",
     "solved_after",
     "solved_before",
-    "split_labels",
     "sum_spec",
     "terms",
     "transposition",
     "unpadded",
+    "unreshaped",
     "unviewed",
     "unviewed_index",
     "without_first",
@@ -143,23 +144,32 @@ def transposition(s: str, t: str, *xs: Term) -> Iterator[tuple[Axes, Shape]]:
         yield placed(given.output, wanted.output, sizes_of(wanted, xs))
 
 
-def split_labels(s: str, source: Shape, *xs: Term) -> Iterator[tuple[str, list[Shape], Shape]]:
-    """For a first operand that merges the axes of `source`: the finer spec, the others' shapes, and the result's."""
-    spec = parse_spec(s)
-    sizes, fresh, pending = sizes_of(spec, xs), spare(*spec.inputs), list(source)
-    if len(set(spec.inputs[0])) < len(spec.inputs[0]) or len(source) > len(fresh) or 0 in source:
+def regrouped(spec: Spec, sizes: dict[str, int], labels: str, shape: Shape) -> Iterator[tuple[str, list[Shape], Shape]]:
+    """The spec once the array with these labels has this shape, the operands' shapes then, and the result's."""
+    arrays, fresh = [*spec.inputs, spec.output], spare(*spec.inputs)
+    if len(shape) > len(fresh) or 0 in shape or any(len(set(own)) < len(own) for own in arrays):
         return
-    parts = dict.fromkeys(spec.inputs[0], "")
-    for label in spec.inputs[0]:
-        while pending and (math.prod(map(sizes.__getitem__, parts[label])) < sizes[label] or pending[0] == 1):
-            parts[label] += (new := fresh.pop())
-            sizes[new] = pending.pop(0)
-        if math.prod(map(sizes.__getitem__, parts[label])) != sizes[label]:
+    for old, new in axis_groups(tuple(sizes[label] for label in labels), shape):
+        run, names = labels[old], [fresh.pop() for _ in shape[new]]
+        if not run or any(run not in own and not set(run).isdisjoint(own) for own in arrays):
             return
-    *inputs, output = (labels.translate(str.maketrans(parts)) for labels in (*spec.inputs, spec.output))
-    shapes = [tuple(sizes[label] for label in labels) for labels in inputs[1:]]
-    if not pending:
-        yield text(inputs, output, spec.precision), shapes, tuple(sizes[label] for label in spec.output)
+        arrays, sizes = [own.replace(run, "".join(names)) for own in arrays], sizes | dict(zip(names, shape[new]))
+    *shapes, result = (tuple(sizes[label] for label in own) for own in arrays)
+    yield text(arrays[:-1], arrays[-1], spec.precision), shapes, result
+
+
+def unreshaped(s: str, source: Shape, *xs: Term) -> Iterator[tuple[str, list[Shape], Shape]]:
+    """For a first operand that is a reshape of `source`: the spec without it, the others' shapes, and the result's."""
+    spec = parse_spec(s)
+    sizes = sizes_of(spec, xs)
+    for new, shapes, _ in regrouped(spec, sizes, spec.inputs[0], source):
+        yield new, shapes[1:], tuple(sizes[label] for label in spec.output)
+
+
+def reshaped_operands(s: str, shape: Shape, *xs: Term) -> Iterator[tuple[str, list[Shape]]]:
+    """For a reshape of an einsum: the spec that gives that shape, and the shapes of its operands."""
+    spec = parse_spec(s)
+    yield from (found[:2] for found in regrouped(spec, sizes_of(spec, xs), spec.output, shape))
 
 
 def unpadded(s: str, margins: tuple[Shape, ...], *xs: Term) -> Iterator[tuple[list[Any], tuple[Shape, ...]]]:
@@ -279,17 +289,21 @@ def gathered_later(g: str, s: str) -> Iterator[tuple[str, str]]:
     for own, index, label in relabelled(g, spec.inputs[0], *spec.inputs):
         if index and set(index) <= set(spec.output) - set("".join([own, *spec.inputs[1:]])):
             output = unique(label if each in index else each for each in spec.output)
-            yield text([own, *spec.inputs[1:]], output, spec.precision), text([output.replace(label, "0"), index], spec.output)
+            yield (
+                text([own, *spec.inputs[1:]], output, spec.precision),
+                text([output.replace(label, "0"), index], spec.output),
+            )
 
 
-def scatter_as_delta(g: str, s: str, z: Term) -> Iterator[tuple[int, str]]:
-    """For a first operand scattered by one index: the axis's size, and the spec with a delta and the updates instead."""
+def scatter_as_delta(g: str, s: str, z: Term, updates: Term) -> Iterator[tuple[int, Axes, Axes, Shape, str]]:
+    """For a first operand scattered by one index: the axis's size, views of a delta and the updates, and their spec."""
     scatter, spec = parse_spec(g), parse_spec(s)
-    new = [label for label in scatter.output if label not in scatter.inputs[0]]
-    if len(set(spec.inputs[0])) == len(spec.inputs[0]) and len(new) <= len(fresh := spare(*spec.inputs)):
-        table = str.maketrans(scatter.inputs[0] + "".join(new), spec.inputs[0] + "".join(fresh[: len(new)]))
-        inputs = [labels.translate(table) for labels in (scatter.inputs[1] + "0", scatter.output)]
-        yield z.type.shape[scatter.inputs[0].index("0")], text([*inputs, *spec.inputs[1:]], spec.output, precision_of(spec))
+    (own, index), new = scatter.inputs, "".join(a for a in scatter.output if a not in scatter.inputs[0])
+    sizes = dict(zip(own + scatter.output, z.type.shape + updates.type.shape))
+    if len(set(spec.inputs[0])) == len(own) and len(new) <= len(fresh := spare(*spec.inputs)):
+        (delta, shape), (spread, _) = (placed(labels, own + new, sizes) for labels in (index + "0", scatter.output))
+        inputs = [spec.inputs[0] + "".join(fresh[: len(new)]), *spec.inputs[1:]]
+        yield sizes["0"], delta, spread, shape, text(inputs, spec.output, precision_of(spec))
 
 
 def one_update_each(g: str, base: Term, updates: Term) -> Iterator[tuple[Axes, Axes, int]]:

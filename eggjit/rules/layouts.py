@@ -21,6 +21,7 @@ __all__ = [
     "part_in_range",
     "range_of_range",
     "reshape_axes",
+    "reshaped_view",
     "shared_view",
     "view_ranges",
     "viewed_padding",
@@ -44,6 +45,29 @@ def reshape_axes(x: Term, shape: Shape) -> Iterator[Axes]:
     if [n for n in x.type.shape if n != 1] == [n for n in shape if n != 1]:
         long = (axis for axis, n in enumerate(shape) if n != 1)
         yield tuple(None if n == 1 else next(long) for n in x.type.shape)
+
+
+def axis_groups(old: Shape, new: Shape) -> list[tuple[slice, slice]]:
+    """The shortest runs of axes that hold the same elements in both shapes. Axes of size 1 join the run before."""
+    ends = [{math.prod(shape[:k]): k for k in range(1, len(shape) + 1)} for shape in (old, new)]
+    edges = [(0, 0), *((ends[0][count], ends[1][count]) for count in ends[0] if count in ends[1])]
+    edges[max(1, len(edges) - 1) :] = [(len(old), len(new))]
+    return [(slice(a, c), slice(b, d)) for (a, b), (c, d) in itertools.pairwise(edges)]
+
+
+def reshaped_view(axes: Axes, old: Shape, new: Shape) -> Iterator[tuple[Axes, Shape, Shape, Axes]]:
+    """For a reshape of a view that repeats whole runs of axes: a view without those, its reshape, and the spread."""
+    groups = [(range(len(old))[a], range(len(new))[b]) for a, b in axis_groups(old, new)]
+    used = [group for group in groups if any(axis in group[0] for axis in axes)]
+    before, after = ([axis for group in used for axis in group[side]] for side in (0, 1))
+    inner, merged = tuple(old[axis] for axis in before), tuple(new[axis] for axis in after)
+    if math.prod(inner) < math.prod(old):
+        yield (
+            tuple(None if axis is None else before.index(axis) for axis in axes),
+            inner,
+            merged,
+            view_axes(merged, after),
+        )
 
 
 def narrowed(shape: Shape, *views: Axes) -> tuple[Any, ...]:
