@@ -8,7 +8,7 @@ from pathlib import Path
 from eggjit.egraph import Budget, saturate
 from eggjit.extract.cost import Estimate, estimate, kernel_estimate
 from eggjit.extract.forms import Form, forms
-from eggjit.extract.loops import Loop, loop_of, split, with_loops_lightened
+from eggjit.extract.loops import ONCE, Loop, loop_of, split, with_loops_lightened
 from eggjit.extract.plan import Plan, Planner
 from eggjit.extract.regions import Blocks, distinct_blocks
 from eggjit.ir import Program
@@ -66,13 +66,13 @@ def unfuse(program: Program, job: Job) -> Program:
     return without_kernels(program) if any(node.op == "kernel" for node in program.walk()) else program
 
 
-def rewrite(program: Program, job: Job, loop: Loop = Loop()) -> Program:
+def rewrite(program: Program, job: Job, loop: Loop = ONCE) -> Program:
     """Saturates each loop body and then the program around them, and takes the form that costs least once fused."""
     if is_too_large(program, job):
         return program
     loops = {node.attrs[at[0]]: at[1] for node in program.nodes if (at := loop_of(node))}
-    program = with_loops_lightened(map_bodies(program, cache(lambda body: rewrite(body, job, loops.get(body, Loop())))))
-    blocks = distinct_blocks(program) if loop == Loop() else Blocks(program, lambda form: form)
+    program = with_loops_lightened(map_bodies(program, cache(lambda body: rewrite(body, job, loops.get(body, ONCE)))))
+    blocks = distinct_blocks(program) if loop == ONCE else Blocks(program, lambda form: form)
     found = saturate(blocks.program, job.rules, job.options.numerics, job.budget)
     job.report.count(found.tallies)
     job.report.egraph_nodes += len(found.graph.nodes)

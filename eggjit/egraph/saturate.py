@@ -24,6 +24,9 @@ class Budget(NamedTuple):
     seconds: float = 120  # an emergency stop
 
 
+BUDGET = Budget()
+
+
 @dataclass
 class Tally:
     """What became of one rule."""
@@ -41,7 +44,7 @@ class Saturation(NamedTuple):
     timed_out: bool
 
 
-def saturate(program: Program, rules: RuleSet, numerics: str, budget: Budget = Budget()) -> Saturation:
+def saturate(program: Program, rules: RuleSet, numerics: str, budget: Budget = BUDGET) -> Saturation:
     with Matcher(rules.rewrites(numerics)) as matcher:
         run = Run(EGraph(program, matcher, Facts(rules.of_kind("fact"))), budget)
         for stage in rules.stages:

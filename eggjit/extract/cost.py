@@ -13,6 +13,8 @@ from eggjit.targets import Target
 
 ASSUMED_TRIPS = 10  # of a while loop
 CHEAP_WORK = 8  # XLA repeats a map up to this dear for each user, and stores a dearer one
+HUGE = 4  # last-level caches
+HOLDING = 3  # passes through memory
 FUSED_SHARE = 0.1  # of its traffic that an op is charged when it is taken to be fused
 
 
@@ -65,13 +67,24 @@ def demand(node: Node, operands: Sequence[Type], target: Target) -> Demand:
     return Demand(count, count * width / rate, reads)
 
 
+def holding(kind: Type, target: Target) -> float:
+    """The price of room for a very large array. On a CPU its pages are mapped anew at each call."""
+    cache = target.space("last_level")
+    is_huge = cache and kind.bytes >= HUGE * cache.bytes * target.cores
+    return HOLDING * target.traffic(kind.bytes) if is_huge else 0.0
+
+
 def additive_costs(node: Node, inputs: Sequence[Node], target: Target) -> tuple[float, float]:
     """What a node costs whatever is around it: as XLA would run it, and if fusion hid nearly all its traffic."""
     if "free" in OPS[node.op].tags:
         ends_kernel = node.op == "reshape" and inputs[0].op != "input"
         return target.launch / 100, target.launch / 100 + ends_kernel * target.traffic(node.type.bytes)
     _, compute, reads = demand(node, [each.type for each in inputs], target)
-    traffic = target.traffic(node.type.bytes) + sum(map(target.traffic, () if is_map(node) else reads))
+    traffic = (
+        target.traffic(node.type.bytes)
+        + holding(node.type, target)
+        + sum(map(target.traffic, () if is_map(node) else reads))
+    )
     launch = target.launch / (4 if is_map(node) else 1)
     can_fuse = OPS[node.op].nest is not None and "position" not in OPS[node.op].tags
     return launch + compute + traffic, launch + compute + traffic * (FUSED_SHARE if can_fuse else 1)
@@ -120,13 +133,15 @@ def node_estimates(program: Program, target: Target) -> list[Estimate]:
                 estimate(node.attrs[0], target) if is_refused else kernel_estimate(node.attrs[0], schedule)
             )
         elif node.op in ("input", "item", "constant", "captured"):
-            estimates.append(Estimate())
+            is_made = node.op == "item" and program.nodes[node.args[0]].op == "kernel"
+            estimates.append(Estimate(holding(node.type, target) * is_made))
         else:
             work, compute, reads = demand(node, program.operand_types(node), target)
             sizes = [*(size for arg, size in dict(zip(node.args, reads)).items() if stored[arg])]
             sizes += [node.type.bytes] * stored[k]
             memory = sum(map(target.traffic, sizes))
             seconds = max(compute, memory) if multiplies_matrices(node) else compute + memory
+            seconds += holding(node.type, target) * stored[k]
             estimates.append(Estimate(seconds + target.launch * (stored[k] or 1e-3), work, sum(sizes)))
     return estimates
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from eggjit.egraph import EGraph
 from eggjit.extract.cost import additive_costs
 from eggjit.extract.graph import Graph, reachable
-from eggjit.extract.loops import Loop, invariants
+from eggjit.extract.loops import ONCE, Loop, invariants
 from eggjit.extract.search import extract
 from eggjit.ir import Builder, Program
 from eggjit.targets import Target
@@ -20,7 +20,7 @@ class Form(NamedTuple):
     rules: tuple[str, ...]  # that lie behind it
 
 
-def forms(egraph: EGraph, target: Target, fuses: bool, loop: Loop = Loop()) -> Iterator[Form]:
+def forms(egraph: EGraph, target: Target, fuses: bool, loop: Loop = ONCE) -> Iterator[Form]:
     """If kernels may be made, the cheapest form were everything fused; then the cheapest for XLA alone."""
     program = egraph.program
     written = len(program.nodes)

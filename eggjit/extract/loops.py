@@ -19,6 +19,9 @@ class Loop(NamedTuple):
     trips: int = 1
 
 
+ONCE = Loop()
+
+
 def loop_of(node: Node) -> tuple[int, Loop] | None:
     """Which attribute is the body, and its loop."""
     if node.op in ("scan", "while_loop") and trips(node) > 1:
@@ -70,7 +73,7 @@ def with_loops_lightened(program: Program) -> Program:
 
 def hoisted(builder: Builder, node: Node) -> Node:
     """The loop, with its invariant work added to `builder` before it."""
-    at, loop = loop_of(node) or (0, Loop())
+    at, loop = loop_of(node) or (0, ONCE)
     once, rest = split(node.attrs[at], loop)
     start, count = (0, 1) if node.op == "scan" else (node.attrs[2], 3)
     results, attrs = builder.inline(once, node.args[start : start + loop.fixed]), list(node.attrs)

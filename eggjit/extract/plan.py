@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from eggjit.extract.cost import Estimate, estimate, node_estimates
+from eggjit.extract.cost import Estimate, estimate, holding, node_estimates
 from eggjit.extract.flow import Flow
 from eggjit.extract.groups import Group, Grower, Policy, Rows, is_bulk, row_choices
 from eggjit.extract.placement import Body, body_of
@@ -137,6 +137,7 @@ class Search:
         # What XLA would have fused into a neighbour now has to pass through memory.
         edges = [k for k in (*body.operands, *group.outputs) if not self.planner.always and not flow.stored[k]]
         exposed = sum(flow.target.traffic(flow.nodes[k].type.bytes) for k in edges if flow.nodes[k].op != "reshape")
+        exposed += sum(holding(flow.nodes[k].type, flow.target) for k in {*edges, *group.outputs})
         return Choice(
             group, body, schedule, self.replaced_seconds(group) + inlined - exposed - MARGIN * schedule.seconds, recipe
         )

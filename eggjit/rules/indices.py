@@ -173,7 +173,7 @@ def reshaped_operands(s: str, shape: Shape, *xs: Term) -> Iterator[tuple[str, li
 
 
 def unpadded(s: str, margins: tuple[Shape, ...], *xs: Term) -> Iterator[tuple[list[Any], tuple[Shape, ...]]]:
-    """For a first operand padded with zeros: the ranges of the others that meet no padding, and the result's margins."""
+    """For a first operand padded with zeros: the others' ranges that meet no padding, and the result's margins."""
     spec = parse_spec(s)
     sizes, around = sizes_of(spec, xs), dict(zip(spec.inputs[0], margins))
     inside = lambda label, low=0, high=0: (low, sizes[label] - high, 1)
