@@ -1,13 +1,14 @@
 """`jit`. JAX traces and transforms the function as written; a tagged inner call is optimized when it is lowered."""
 
 import functools
+import inspect
 import os
 import threading
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import jax
+from jax import jit as jax_jit  # bound now, since a script may set `jax.jit = eggjit.jit`
 
 from eggjit import compat, residuals
 from eggjit.options import Options, Pass, Paths, checked_options
@@ -46,12 +47,14 @@ def jit(
         if isinstance(jit_options[name], Iterable) and not isinstance(jit_options[name], str):
             jit_options[name] = tuple(jit_options[name])
     if is_set("EGGJIT_DISABLE") or not callable(function):  # the wrapper refuses that in its own words
-        return (via or jax.jit)(function, **jit_options)
+        return (via or jax_jit)(function, **jit_options)
     static = {name: jit_options[name] for name in STATIC if name in jit_options}
     if via:
-        inner = via(named(function, tag_for(options)), **static)
-        return via(named(function, call=inner), **jit_options)
-    fast: Any = jax.jit(shared_entry(function, options, static), **jit_options)
+        tagged: Any = named(function, tag_for(options))
+        tagged.__signature__ = inspect.signature(function)
+        del tagged.__wrapped__  # or Equinox would take the name from there
+        return via(named(function, call=via(tagged, **static)), **jit_options)
+    fast: Any = jax_jit(shared_entry(function, options, static), **jit_options)
     functools.update_wrapper(fast, function, updated=())  # which keeps the function alive; the entry does not
     vars(fast).update(getattr(function, "__dict__", {}) | vars(fast))
     if verify or is_set("EGGJIT_VERIFY"):
@@ -94,9 +97,9 @@ class Entry:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         tag = tag_for(self.options)
-        inner = jax.jit(named(self.find(), tag), **self.static)
+        inner = jax_jit(named(self.find(), tag), **self.static)
         if self.options.kernels != "never" and residuals.are_wide(inner.trace(*args, **kwargs).jaxpr):
-            inner = jax.jit(named(self.find(), tag, residuals.recomputing(inner)), **self.static)
+            inner = jax_jit(named(self.find(), tag, residuals.recomputing(inner)), **self.static)
         return inner(*args, **kwargs)
 
     def __reduce__(self) -> Any:

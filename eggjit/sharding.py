@@ -6,6 +6,7 @@ runs the body on its own block, joined by a collective wherever a split loop is 
 
 import itertools
 import math
+import uuid
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.experimental.custom_partitioning import custom_partitioning
+from jax.experimental.xla_metadata import set_xla_metadata
 
 from eggjit import compat
 from eggjit.ir import DTYPES, OPS, Nest, Node, Program
@@ -104,7 +106,6 @@ def kernel_call(body: Program, devices: Sequence[Any], lower_region: Callable[..
     inputs, results = [step for step in steps if step.node.op == "input"], [steps[k] for k in outputs]
     fresh = (f"one{k}" for k in itertools.count())
     spell = lambda side: ", ".join(" ".join(next(fresh) if a is None else f"a{a}" for a in s.axes) for s in side)
-    seen = lambda side: {f"a{label}" for step in side for label in step.labels}
 
     def partition(_: Any, operands: Any, wanted: Any) -> Any:
         mesh, specs = on_one_mesh([*wanted, *operands], devices)
@@ -121,10 +122,13 @@ def kernel_call(body: Program, devices: Sequence[Any], lower_region: Callable[..
         return mesh, on_shards, placed(results), placed(inputs)
 
     whole: Any = custom_partitioning(lambda *xs: tuple(run_block(steps, outputs, {}, None, iter(xs))))
-    reduced = tuple(sorted(seen(inputs) - seen(results)))
+    kept = {None, *(label for step in results for label in step.axes)}
+    reduced = tuple(dict.fromkeys(f"a{label}" for step in inputs for label in step.axes if label not in kept))
     rule = f"{spell(inputs)} -> {spell(results)}"
     whole.def_partition(partition, decode_shardings=False, sharding_rule=rule, reduction_factors=reduced)
-    jaxpr = jax.make_jaxpr(whole)(*(abstract(step.node.type) for step in inputs))
+    # The body is not in the module, so JAX's persistent cache must never take this call for another.
+    with set_xla_metadata(eggjit_call=uuid.uuid4().hex):
+        jaxpr = jax.make_jaxpr(whole)(*(abstract(step.node.type) for step in inputs))
     lower = lambda context, *args: compat.lower_jaxpr(compat.with_devices(context, devices), jaxpr, args)
     return lambda *xs: compat.bind_lowering(lower, [xs[step.node.attrs[0]] for step in inputs], jaxpr.out_avals)
 

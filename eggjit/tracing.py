@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import jax
+from jax.extend.core import jaxpr_as_fun
 
 from eggjit.importer import import_jaxpr
 from eggjit.ir import Program
@@ -22,7 +23,7 @@ def trace(function: Callable[..., Any]) -> Callable[..., Program]:
             return function(*args, **kwargs)
 
         jaxpr, shapes = jax.make_jaxpr(on_leaves, return_shape=True)(*leaves)
-        origin = Origin(lambda *leaves: jax.tree.leaves(on_leaves(*leaves)), in_tree, jax.tree.structure(shapes))
+        origin = Origin(jaxpr_as_fun(jaxpr), in_tree, jax.tree.structure(shapes))
         return replace(import_jaxpr(jaxpr), origin=origin)
 
     return traced

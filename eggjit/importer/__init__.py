@@ -66,7 +66,7 @@ class Importer(ArrayBuilder):
         return self.finish(self.outputs)
 
     def body(self, jaxpr: Any) -> Program:
-        return Importer(self.platform, self.context, self.outside, self.path).program(jaxpr)
+        return type(self)(self.platform, self.context, self.outside, self.path).program(jaxpr)
 
     def stated(self, aval: Any) -> Type:
         if self.outside and not compat.is_statable(aval):

@@ -6,7 +6,7 @@ import uuid
 import weakref
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import numpy as np
@@ -21,7 +21,7 @@ from eggjit.ir.types import DTYPES, Type, enough_bits, tuple_of, type_of
 class Host:
     """A parameter with no text form, such as a callback. Its name means something only while it is alive."""
 
-    alive: "weakref.WeakValueDictionary[str | int, Host]" = weakref.WeakValueDictionary()
+    alive: ClassVar["weakref.WeakValueDictionary[str | int, Host]"] = weakref.WeakValueDictionary()
 
     def __init__(self, value: Any):
         self.value, self.name = value, f"{type(value).__name__}-{uuid.uuid4().hex[:16]}"
