@@ -98,7 +98,7 @@ def users_code(file: str) -> Iterator[None]:
             yield
     except EggjitError:
         raise
-    except Exception as problem:
+    except (Exception, SystemExit) as problem:
         frames = traceback.extract_tb(problem.__traceback__)
         own = [frame for frame in frames if Path(frame.filename).absolute() == Path(file).absolute()]
         if not own and not isinstance(problem, SyntaxError | TypeError):  # the second is a wrong count of arguments

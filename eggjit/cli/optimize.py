@@ -7,8 +7,9 @@ eggjit optimize program.ir --rules mine.rules --why my_rule --html report.html
 import argparse
 import json
 
-from eggjit.cli.inputs import add_options, add_source, load_program, options_of
+from eggjit.cli.inputs import add_options, add_source, load_program, options_of, random_arrays
 from eggjit.diagnostics import write_text
+from eggjit.options import checked_options
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -18,6 +19,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--why", action="append", default=[], metavar="RULE", help="say what became of a rule; may be repeated")
     add("--html", metavar="FILE", help="write the report as one page, with the graphs drawn")
     add("-o", "--output", metavar="FILE", help="write the optimized program as IR text")
+    add("--verify", action="store_true", help="run the result on random inputs; exit 1 with the cause of a mismatch")
     add("--egglog", action="store_true", help="print the egglog that the rules compile to, in place of the report")
 
 
@@ -29,8 +31,15 @@ def run(args: argparse.Namespace) -> int:
         write_text(args.output, str(found.after))
     if args.html:
         write_text(args.html, found.html(title=args.source))
+    extras = {"egglog": found.egglog()} if args.egglog else {}
+    finding = None
+    if args.verify:
+        from eggjit.verify import verify
+
+        finding = verify(found.before, random_arrays(found.before.input_types), checked_options(**options_of(args)))
+        extras["verify"] = str(finding or "The result agrees with the original on random inputs.")
     if args.json:
-        print(json.dumps(found.to_dict() | ({"egglog": found.egglog()} if args.egglog else {})))
+        print(json.dumps(found.to_dict() | extras))
     else:
-        print(found.egglog() if args.egglog else found)
-    return 0
+        print(*([] if args.egglog else [found]), *extras.values(), sep="\n\n")
+    return int(finding is not None and finding.cause != "xla")

@@ -7,14 +7,14 @@ from typing import Any
 
 from eggjit.egraph import EGraph, compiled
 from eggjit.explanation import page, text
-from eggjit.explanation.sections import Section, sections
+from eggjit.explanation.content import Section, sections
 from eggjit.explanation.why import Verdict, saturated, verdict
 from eggjit.ir import Program
 from eggjit.options import checked_options
-from eggjit.pipeline import optimize_with
+from eggjit.pipeline import job_for, optimize_with
 from eggjit.report import Report
-from eggjit.rules import RuleSet, load_rules
-from eggjit.targets import Target, load_target, target_at_hand
+from eggjit.rules import RuleSet
+from eggjit.targets import Target
 from eggjit.tracing import trace
 
 __all__ = ["Explanation", "Verdict", "explain"]
@@ -31,9 +31,8 @@ def explain(
 
     def explained(*args: Any, **kwargs: Any) -> Explanation:
         program = function if isinstance(function, Program) else trace(function)(*args, **kwargs)
-        target = load_target(checked.target or target_at_hand())
-        after, report = optimize_with(program, checked._replace(target=target))
-        found = Explanation(program, after, report, load_rules([target.rules, *checked.rules]), target)
+        job = job_for(checked)
+        found = Explanation(program, *optimize_with(program, checked), job.rules, job.target)
         found.verdicts += map(found.why, asked)
         return found
 

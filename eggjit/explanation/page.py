@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from html import escape
 from pathlib import Path
 
+from eggjit.explanation.content import Section, Table, listing
 from eggjit.explanation.drawing import drawings
-from eggjit.explanation.sections import Section, Table, listing
 from eggjit.ir import Program
 from eggjit.targets import Target
 

@@ -4,7 +4,7 @@ import textwrap
 from collections.abc import Iterator, Sequence
 
 from eggjit.diagnostics import printable
-from eggjit.explanation.sections import Section, Table, listing
+from eggjit.explanation.content import Section, Table, listing
 from eggjit.ir import Program
 
 WIDTH = 118

@@ -32,7 +32,7 @@ class Verdict(NamedTuple):
 
 
 def saturated(program: Program, rules: RuleSet, numerics: str) -> list[EGraph]:
-    """The optimizer keeps no e-graph, but its budgets count steps, so these are the ones that it had."""
+    """The optimizer keeps no e-graph, so the program and each loop body and branch are saturated again."""
     program = without_kernels(program)
     bodies = (body for node in program.walk() if node.op != "primitive" for body in node.bodies)
     return [saturate(p, rules, numerics).graph for p in dict.fromkeys([program, *bodies]) if len(p.nodes) <= MAX_NODES]
