@@ -157,3 +157,11 @@ def test_a_wrong_expectation_fails_and_an_update_mends_it(tmp_path):
     assert run.unmet(case) == ["gives neg(x)", "never double_negation"]
     path.write_text(updated(path.read_text(), "a", run.expression()))
     assert run.unmet(read_cases(path)[0]) == ["never double_negation"]
+
+
+def test_the_tutorials_specs_hold(tmp_path):
+    page = (SPECS.parent / "docs/rule-tutorial.md").read_text("utf-8")
+    (tmp_path / "new.spec").write_text(page.split("```spec\n")[1].split("```")[0])
+    rules = "rules", page.rpartition("$ cat mine.rules\n")[2].partition("$")[0]
+    cases = [case._replace(fields=[*case.fields, rules]) for case in read_cases(tmp_path / "new.spec")]
+    assert [Run(case, tmp_path).unmet(case) for case in cases] == [[], []]

@@ -53,7 +53,7 @@ class Statement:
         if opening == "(" and not self.text[start:stop].strip():
             raise self.refuse("R001", start, "expected an expression")
         before = self.text[:start].split("\n")
-        layout = "\n" * len(before) + " " * len(before[-1]) + self.text[start:stop]
+        layout = "\n" * len(before) + " " * len(before[-1].encode()) + self.text[start:stop]
         match self.source.parse(f"{opening}{layout})", self.first - 1).body:
             case [ast.Expr(tree)] if opening == "(" or isinstance(tree, ast.GeneratorExp):
                 return tree
