@@ -20,12 +20,12 @@ from eggjit.rules.sides import NAMED_OPS
 FIRST_SEED = int(os.environ.get("FUZZ_SEED", 0))
 SIZES = [1, pytest.param(20, marks=pytest.mark.slow)]
 TOKEN = re.compile(r"'[^'\n]*'|\"[^\"\n]*\"|\d+\.\d+|\w+|\s+|<?=>|:=|->|.")
-ODD = [
-    *["0", "1", "-1", "2", "7", "0.5", "-0.0", "1e999", "nan", "inf", "True", "None", "1j", "...", "2**70", "9" * 19],
-    *["9" * 5000, "()", "(0,)", "(1, 0)", "[]", "{}", "''", "'f32'", "'i8'", "'bool'", "'c64'", "'ab->a'", "'->'", "b''"],
-    *["_", "*", "*_", "(", ")", "[", "]", ",", ":", "=", "=>", "<=>", ":=", " if ", " for ", " in ", " not ", " else "],
-    *["\n", "\n  ", "\t", "\\", "\\\n", "#", '"', "'''", "\0", "\f", "\x1b", "\u2028", "\xa0", "é", "\uff58", "f'{x}'", ".T"],
-]  # fmt: skip
+NUMBERS = ["0", "1", "-1", "2", "7", "0.5", "-0.0", "1e999", "nan", "inf", "True", "None", "1j", "2**70", "9" * 19]
+ATTRIBUTES = ["()", "(0,)", "(1, 0)", "[]", "''", "'f32'", "'i8'", "'bool'", "'c64'", "'ab->a'", "'->'"]
+SYNTAX = [*"_*()[],:=#\\", "*_", "=>", "<=>", ":=", " if ", " for ", " in ", " not ", " else ", ".T", "...", "{}"]
+STRANGE = [*'\n\t\0\f\x1b\u2028\xa0\xe9\uff58"', "\n  ", "\\\n", "'''", "b''", "f'{x}'", "9" * 5000]
+ODD = NUMBERS + ATTRIBUTES + SYNTAX + STRANGE
+OPERATORS = ["+", "-", "*", "/", "**", "@", "//", "==", "<", "&", "in", "and"]
 
 
 @pytest.fixture(autouse=True)
@@ -74,13 +74,11 @@ def generated_rule(rng):
     def value(depth, builds):
         inner = lambda count=1: ", ".join(value(depth - 1, builds) for _ in range(count))
         if not depth or rng.random() < 0.25:
-            return rng.choice(names * 8 + ODD[:10] + ODD[18:28:3])
+            return rng.choice(names * 8 + NUMBERS[:10] + ATTRIBUTES[::3])
         op, function = OPS[rng.choice(NAMED_OPS)], rng.choice(list(FUNCTIONS))
         forms = [
             lambda: f"{function}({inner(FUNCTIONS[function].__code__.co_argcount)})",
-            lambda: (
-                f"({inner()} {rng.choice(['+', '-', '*', '/', '**', '@', '//', '==', '<', '&', 'in', 'and'])} {inner()})"
-            ),
+            lambda: f"({inner()} {rng.choice(OPERATORS)} {inner()})",
             lambda: rng.choice([f"({inner()},)", f"({inner()})[0]", f"({inner()}).T", f"[q for q in {inner()}]"]),
             lambda: f"{op.name}({inner((2 if op.arity is None else op.arity) + len(op.attrs))})",
             lambda: f"{op.name}(*{inner()})",
@@ -177,7 +175,7 @@ def test_generated_programs(size):
     def call(rng):
         op = OPS[rng.choice([name for name in OPS if rng.random() < 0.1 or OPS[name].attrs])]
         operands = rng.choices("abicke", k=rng.randrange(4) if op.arity is None else op.arity)
-        attrs = [*ODD[:16], *ODD[17:30], "(2, 3)", "((0, 1, 1),)", "'a,a->'", "'0,a->a'", "((1, 1),)", "'sin'", "body"]
+        attrs = [*NUMBERS, *ATTRIBUTES, "(2, 3)", "((0, 1, 1),)", "'a,a->'", "'0,a->a'", "((1, 1),)", "'sin'", "body"]
         inputs = "a: f32[2, 3], b: f32[3], i: i32[3], c: c64, k: 'key<fry>', e: bool[0]"
         value = f"{op.name}({', '.join([*operands, *rng.choices(attrs, k=len(op.attrs.keys() - {'type'}))])})"
         stated = rng.choice(["", "", ": f32[3]", ": tuple[f32[3]]"])

@@ -45,14 +45,27 @@ FEATURES = {
     "a number on the right": ("rule r (exact): sin(_) => 2", "sin(x)", "full(2.0, (8,), 'f32')"),
     "a family": ("family f = sin, cos\nrule r (exact): f(f(a)) => f(a)", "sin(sin(x)), cos(cos(x))", "sin(x), cos(x)"),
     "one member of a family": ("family f = sin, cos\nrule r (exact): f(f(a)) => f(a)", "sin(cos(x))", None),
-    "a family by tag": ("rule r (exact): fold(sin(a), k) => fold(a, k)", "reduce_max(sin(m), (1,))", "reduce_max(m, (1,))"),
-    "any rank": ("rule r (exact): sin(a) @ b => a @ b", "einsum(sin(t), t, 'zab,zbc->zac')", "einsum(t, t, 'abc,acd->abd')"),
+    "a family by tag": (
+        "rule r (exact): fold(sin(a), k) => fold(a, k)",
+        "reduce_max(sin(m), (1,))",
+        "reduce_max(m, (1,))",
+    ),
+    "any rank": (
+        "rule r (exact): sin(a) @ b => a @ b",
+        "einsum(sin(t), t, 'zab,zbc->zac')",
+        "einsum(t, t, 'abc,acd->abd')",
+    ),
     "a transpose": ("rule r (exact): sin(a.T) => a", "sin(view(m, (1, 0), (8, 8)))", "m"),
-    "an axis": ("rule r (exact): reduce_max(-a, (k,)) => reduce_min(a, (1 - k,))", "reduce_max(neg(m), (0,))", "reduce_min(m, (1,))"),
+    "an axis": (
+        "rule r (exact): reduce_max(-a, (k,)) => reduce_min(a, (1 - k,))",
+        "reduce_max(neg(m), (0,))",
+        "reduce_min(m, (1,))",
+    ),
     "a literal axis": ("rule r (exact): reduce_max(-a, (1,)) => reduce_min(a, (1,))", "reduce_max(neg(m), (0,))", None),
     "a list of operands": (
         "rule r (exact): sin(concatenate(*parts, k)) => concatenate(*[parts[1] for _ in parts], k)",
-        "sin(concatenate(x, y, 0))", "concatenate(y, y, 0)",
+        "sin(concatenate(x, y, 0))",
+        "concatenate(y, y, 0)",
     ),
     "a guard": ("rule r (exact): sin(a) => a if rank(a) == 2 and is_float(a)", "sin(x), sin(m)", "sin(x), m"),
     "a guard on identity": ("rule r (exact): pow(a, b) => a if a != b", "pow(x, x), pow(x, y)", "pow(x, x), x"),
@@ -64,31 +77,62 @@ FEATURES = {
     "a pattern that only looks": ("rule r (exact): sin(a), (e := exp(a)) => e", "sin(x), exp(x)", "exp(x), exp(x)"),
     "two ways, forward": ("rule r (exact): sin(cos(a)) <=> -a", "sin(cos(x))", "neg(x)"),
     "two ways, back": ("rule r (exact): -a <=> sin(cos(a))", "sin(cos(x))", "neg(x)"),
-    "a declared op": ("op twice(f) = sin(sin(f))\nrule r (exact): twice(twice(a)) => twice(a)", "sin(sin(sin(sin(x))))", "sin(sin(x))"),
-    "a declared guard": ("op wide(a) = size(a) > 8\nrule r (exact): sin(a) => a if wide(a)", "sin(x), sin(m)", "sin(x), m"),
+    "a declared op": (
+        "op twice(f) = sin(sin(f))\nrule r (exact): twice(twice(a)) => twice(a)",
+        "sin(sin(sin(sin(x))))",
+        "sin(sin(x))",
+    ),
+    "a declared guard": (
+        "op wide(a) = size(a) > 8\nrule r (exact): sin(a) => a if wide(a)",
+        "sin(x), sin(m)",
+        "sin(x), m",
+    ),
     "maybe_view": (
         "rule r (exact): sin(maybe_view(cos(a), axes)) => view(a, axes, (8, 8))",
-        "sin(cos(m)), sin(view(cos(n), (1, 0), (8, 8)))", "m, view(n, (1, 0), (8, 8))",
+        "sin(cos(m)), sin(view(cos(n), (1, 0), (8, 8)))",
+        "m, view(n, (1, 0), (8, 8))",
     ),
     "a class that is too loose": ("rule r (fast): sin(a) => a", "sin(x)", None),
     "disable": ("disable double_negation", "neg(neg(x))", None),
     "bounds that merge": (
         "fact above: sin(_) => bounds(-1, inf)\nfact below: sin(_) => bounds(-inf, 1)\n"
         "rule r (exact): cos(a) => a if low(a) == -1 and high(a) == 1",
-        "cos(sin(x)), cos(x)", "sin(x), cos(x)",
+        "cos(sin(x)), cos(x)",
+        "sin(x), cos(x)",
     ),
-    "a sign": ("fact f: sqrt(_) => nonnegative()\nrule r (exact): cos(a) => a if is_nonnegative(a)", "cos(sqrt(x))", "sqrt(x)"),
-    "a constant": ("fact f: a - a => constant(0) if is_int(a)\nrule r (exact): -a => a if is_constant(a)", "neg(sub(i, i))", "sub(i, i)"),
-    "symmetry": ("fact f: sin(_) => symmetric()\nrule r (exact): cos(a) => a if is_symmetric(a)", "cos(exp(sin(m)))", "exp(sin(m))"),
-    "diagonal": ("fact f: sin(_) => diagonal()\nrule r (exact): cos(a) => a if is_diagonal(a)", "cos(sin(m))", "sin(m)"),
+    "a sign": (
+        "fact f: sqrt(_) => nonnegative()\nrule r (exact): cos(a) => a if is_nonnegative(a)",
+        "cos(sqrt(x))",
+        "sqrt(x)",
+    ),
+    "a constant": (
+        "fact f: a - a => constant(0) if is_int(a)\nrule r (exact): -a => a if is_constant(a)",
+        "neg(sub(i, i))",
+        "sub(i, i)",
+    ),
+    "symmetry": (
+        "fact f: sin(_) => symmetric()\nrule r (exact): cos(a) => a if is_symmetric(a)",
+        "cos(exp(sin(m)))",
+        "exp(sin(m))",
+    ),
+    "diagonal": (
+        "fact f: sin(_) => diagonal()\nrule r (exact): cos(a) => a if is_diagonal(a)",
+        "cos(sin(m))",
+        "sin(m)",
+    ),
     "two triangles": (
         "fact f: sin(_) => lower_triangular()\nfact g: sin(-_) => upper_triangular()\n"
         "rule r (exact): cos(a) => a if is_diagonal(a)",
-        "cos(sin(neg(m))), cos(sin(m))", "sin(neg(m)), cos(sin(m))",
+        "cos(sin(neg(m))), cos(sin(m))",
+        "sin(neg(m)), cos(sin(m))",
     ),
-    "lines and comments": ("# one\n\nrule r (exact):  # two\n  sin(a)\n\n  # three\n\t=> a\n  if dtype(a) != '#'\n", "sin(x)", "x"),
+    "lines and comments": (
+        "# one\n\nrule r (exact):  # two\n  sin(a)\n\n  # three\n\t=> a\n  if dtype(a) != '#'\n",
+        "sin(x)",
+        "x",
+    ),
     "as Windows saves it": ("\ufeffrule r (exact):\r\n    sin(a) => a\r\n", "sin(x)", "x"),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("name", FEATURES)

@@ -1,7 +1,8 @@
 """The content of an explanation. The text and the page both show these sections."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -43,7 +44,7 @@ def sections(
 
 
 def summary(report: Report) -> Iterator[str | Table]:
-    shown = {"time": duration, "operations": amount, "traffic": lambda size: amount(size, "B")}
+    shown: dict[str, Callable[[float], str]] = dict(time=duration, operations=amount, traffic=partial(amount, unit="B"))
     rows = [
         (name, show(old), show(new), f"{old / new:,.2f}x" if old and new else "")
         for (name, show), old, new in zip(shown.items(), report.before, report.after)
@@ -64,8 +65,11 @@ def rules_used(report: Report, rules: RuleSet) -> Table:
     return Table(("rule", "class", "at", "text"), rows)
 
 
+def counted(items: Iterable[str]) -> str:
+    return ", ".join(f"{n} x {item}" if n > 1 else item for item, n in Counter(items).items())
+
+
 def kernel(report: KernelReport) -> Table:
-    counted = lambda items: ", ".join(f"{n} x {item}" if n > 1 else item for item, n in Counter(items).items())
     seconds, operations, traffic = report.estimate
     rows = [
         ("type", f"({', '.join(report.inputs)}) -> {', '.join(report.outputs)}"),
@@ -88,7 +92,7 @@ def kernel(report: KernelReport) -> Table:
 
 
 def matches(report: Report) -> Table:
-    commonest = lambda refusals: "".join(cause for cause, _ in Counter(refusals).most_common(1))
+    commonest = lambda refusals: max(refusals, key=refusals.get, default="")
     rows = [
         (name, str(tally.matches), str(tally.fired), f"{tally.seconds * 1e3:.2f}", commonest(tally.refusals))
         for name, tally in sorted(report.rules.items(), key=lambda item: (-item[1].fired, item[0]))

@@ -90,8 +90,11 @@ def prices(name: str, egraphs: Sequence[EGraph], target: Target) -> str:
     if not steps:
         return ""
     graph, step = max(steps, key=lambda pair: pair[0].type(pair[1].nodes[0]).size)
-    operands = lambda node: list(map(graph.type, node.args))
-    price = lambda ks: sum(additive_costs(graph.nodes[k], operands(graph.nodes[k]), target)[0] for k in set(ks))
+
+    def price(numbers: Iterable[int]) -> float:
+        nodes = [graph.nodes[k] for k in set(numbers)]
+        return sum(additive_costs(node, [graph.nodes[k] for k in node.args], target)[0] for node in nodes)
+
     left, right = price(step.nodes), price(k for k, maker in graph.made_by.items() if maker is step)
     remark = " The matched ops have other users, or a third form is no dearer." if right < left else ""
     return (
