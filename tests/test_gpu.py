@@ -188,7 +188,7 @@ def run(kernel, schedule, args):
 
 def check(body, kernel, args, exact=False, count=1):
     wanted = evaluate(body, args)
-    for schedule in gpu.alternatives(kernel, H100, exact, count):
+    for schedule in gpu.schedules(kernel, H100, exact, count):
         dtype = body.input_types[0].dtype
         tolerance = TOLERANCE["tf32" if (dtype, schedule.unit) == ("f32", "matrix") else dtype]
         assert_close(run(kernel, schedule, args), wanted, tolerance)

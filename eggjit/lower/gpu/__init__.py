@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 from eggjit.compat import VERSION
-from eggjit.lower.gpu.choose import is_valid, plans, ranked
+from eggjit.lower.gpu.choose import is_valid, plans, ranked, varied
 from eggjit.lower.gpu.tiling import Tiling
 from eggjit.lower.kernel import Kernel, Schedule, Unsupported
 from eggjit.targets import Target
@@ -27,20 +27,34 @@ def interpreted() -> Iterator[None]:
 
 
 def schedule(kernel: Kernel, target: Target, exact: bool) -> Schedule:
-    return alternatives(kernel, target, exact, 1)[0]
+    return schedules(kernel, target, exact, 1)[0]
 
 
-def alternatives(kernel: Kernel, target: Target, exact: bool, count: int = 4) -> list[Schedule]:
-    """The schedules with the best estimates, best first."""
+def alternatives(kernel: Kernel, target: Target, exact: bool) -> list[dict[str, int]]:
+    """A few settings worth timing, the scheduled ones first."""
+    return [each.settings for each in schedules(kernel, target, exact, 6)]
+
+
+def schedules(kernel: Kernel, target: Target, exact: bool, count: int) -> list[Schedule]:
     require_support()
-    own = plans(kernel, exact)
-    rankings = [ranked(plan, target) for plan in own]
-    unit = "matrix" if any(plan.has_dots for plan in own) else "vector"
-    found = []
-    for place in range(min(count, max(map(len, rankings)))):
-        times, tilings = zip(*(ranking[min(place, len(ranking) - 1)] for ranking in rankings))
-        found.append(Schedule(settings_of(tilings, exact), sum(times), unit))
-    return found
+    found: list[Schedule] = []
+    refusals = []
+    for apart in (False, True):
+        try:
+            own = plans(kernel, exact, apart)
+            rankings = [varied(ranked(plan, target), count) for plan in own]
+        except Unsupported as reason:
+            refusals.append(reason)
+            continue
+        unit = "matrix" if any(plan.has_dots for plan in own) else "vector"
+        for place in range(max(map(len, rankings))):
+            times, tilings = zip(*(ranking[min(place, len(ranking) - 1)] for ranking in rankings))
+            found.append(Schedule(settings_of(tilings, exact, apart), sum(times), unit))
+        if not any(plan.launch.whole and plan.launch.crossings and not plan.has_dots for plan in own):
+            break
+    if not found:
+        raise refusals[0]
+    return sorted(found, key=lambda each: each.seconds)[:count]
 
 
 def call(kernel: Kernel, settings: Mapping[str, int], operands: Sequence[Any]) -> list[Any]:
@@ -52,7 +66,7 @@ def call(kernel: Kernel, settings: Mapping[str, int], operands: Sequence[Any]) -
     exact = bool(settings.get("exact"))
     interpret = plgpu.InterpretGPUParams(detect_races=True) if INTERPRETING.get() else None
     arrays = dict(zip(kernel.inputs, operands))
-    for number, plan in enumerate(plans(kernel, exact)):
+    for number, plan in enumerate(plans(kernel, exact, bool(settings.get("apart")))):
         defaults = dict.fromkeys(Tiling._fields, 0) | Tiling._field_defaults
         tiling = Tiling(*(settings.get(setting(field, number), default) for field, default in defaults.items()))
         if not is_valid(plan, tiling):
@@ -62,8 +76,8 @@ def call(kernel: Kernel, settings: Mapping[str, int], operands: Sequence[Any]) -
     return [arrays[buffer] for buffer in kernel.outputs]
 
 
-def settings_of(tilings: Sequence[Tiling], exact: bool) -> dict[str, int]:
-    return ({"exact": 1} if exact else {}) | {
+def settings_of(tilings: Sequence[Tiling], exact: bool, apart: bool) -> dict[str, int]:
+    return {name: 1 for name, is_set in dict(exact=exact, apart=apart).items() if is_set} | {
         setting(field, number): value
         for number, tiling in enumerate(tilings)
         for field, value in tiling._asdict().items()

@@ -1,12 +1,13 @@
 """Plans a kernel's launches, and ranks the tilings of each."""
 
 import itertools
+import operator
 from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
 from eggjit.ir import DTYPES
-from eggjit.lower.gpu.estimate import Estimate, profile
+from eggjit.lower.gpu.estimate import Estimate, held_between_passes, profile
 from eggjit.lower.gpu.graph import Graph, Result, flatten, values_of
 from eggjit.lower.gpu.launches import Launch, launches
 from eggjit.lower.gpu.loops import Loop, Step, loops, walk
@@ -18,6 +19,7 @@ from eggjit.targets import Target
 
 TYPES = {"bool", "i32", "u32", "f16", "bf16", "f32"}
 MAX_ELEMENTS = 64  # of one value, in one thread
+FAR_BEHIND = 2  # times the best estimate
 
 
 class Plan(NamedTuple):
@@ -43,14 +45,16 @@ class Plan(NamedTuple):
 
 
 @lru_cache(maxsize=256)
-def plans(kernel: Kernel, exact: bool) -> list[Plan]:
+def plans(kernel: Kernel, exact: bool, apart: bool = False) -> list[Plan]:
     if strange := sorted({x.dtype for x in kernel.values} - TYPES):
         raise Unsupported(f"GPU kernels have no {strange[0]}")
     graph = Graph()
     results = flatten(graph, kernel, {} if exact else bands(kernel))
     if any(x.op == "reduce" and x.attrs[0] == "mul" for x in values_of(results)):
         raise Unsupported("GPU kernels cannot reduce by multiplying")
-    planned = lambda matrix: [Plan(own, loops(own)) for own in launches(graph, kernel.rows, results, exact, matrix)]
+    planned = lambda matrix: [
+        Plan(own, loops(own)) for own in launches(graph, kernel.rows, results, exact, matrix, apart)
+    ]
     try:
         return planned(True)
     except Unsupported:
@@ -59,16 +63,27 @@ def plans(kernel: Kernel, exact: bool) -> list[Plan]:
 
 def ranked(plan: Plan, target: Target) -> list[tuple[float, Tiling]]:
     """The tilings that fit, with their times, quickest first."""
-    top = profile(plan.steps, plan.launch.whole)
+    top, held = profile(plan.steps, plan.launch.whole), held_between_passes(plan.steps, plan.launch)
     candidates = dict.fromkeys(matrix_tilings(plan) if plan.has_dots else vector_tilings(plan, target))
     estimates = [
-        Estimate(plan.launch, plan.steps, top, own, target)
+        Estimate(plan.launch, plan.steps, top, held, own, target)
         for tiling in candidates
         for own in shared_out(plan, tiling, target)
     ]
     if fitting := sorted((each.seconds(), each.tiling) for each in estimates if not each.refusal()):
         return fitting
     raise Unsupported(f"with any tiling it needs too much: {min(estimates, key=lambda e: e.code).refusal()}")
+
+
+def varied(ranking: list[tuple[float, Tiling]], count: int) -> list[tuple[float, Tiling]]:
+    """The best few that differ in more than one setting from each better one, since near twins run alike."""
+    chosen: list[tuple[float, Tiling]] = []
+    for seconds, tiling in ranking:
+        if len(chosen) == count or seconds > FAR_BEHIND * ranking[0][0]:
+            break
+        if all(sum(map(operator.ne, tiling, other)) > 1 for _, other in chosen):
+            chosen.append((seconds, tiling))
+    return chosen
 
 
 def matrix_tilings(plan: Plan) -> Iterator[Tiling]:
@@ -95,12 +110,13 @@ def vector_tilings(plan: Plan, target: Target) -> Iterator[Tiling]:
         ):
             yield Tiling(THREADS // lanes * length * tall, lanes * wide, lanes, length, 1)
         return
-    for lanes, vector in itertools.product((1, 4, 32, 128), sorted({1, length})):
+    for lanes, vector in itertools.product((1, 4, 16, 32, 64, 128), sorted({1, length})):
         unit = lanes * vector
         if lanes > 1 and unit >= 4 * longest:
             continue
         for tall, wide in itertools.product((1, 2, 4), (vector, 4 * vector, ceil_div(longest, unit) * vector)):
-            if tall * wide <= MAX_ELEMENTS and (tall == 1 or lanes <= 32):
+            wide = ceil_div(longest, unit) * vector if columns == launch.whole else wide
+            if tall * wide <= MAX_ELEMENTS and (tall == 1 or lanes <= 64):
                 yield Tiling(
                     THREADS // lanes * tall, lanes * min(wide, ceil_div(longest, unit) * vector), lanes, vector
                 )

@@ -22,7 +22,7 @@ WORK = {
     **dict(erfc=45, sin=35, cos=35, pow=70, rem=60, sign=4, peak=1.5, floor=4, ceil=4, round_even=4, round_away=8),
 }
 REGISTERS = 65536  # in a multiprocessor
-MAX_REGISTERS = 200  # for a thread, with a margin for what the count misses
+MAX_REGISTERS = 236  # for a thread, with a margin for what the count misses
 MAX_CODE = 12_000  # instructions written out
 MAX_TERMS = 1 << 16  # that one accumulator may take, one after another
 LINE = 128  # bytes that the first-level cache serves in a cycle
@@ -80,6 +80,25 @@ def profile(steps: Sequence[Step], whole: frozenset[Axis], loop: Loop | None = N
     return own
 
 
+def held_between_passes(steps: Sequence[Step], launch: Launch) -> list[Counter[frozenset[Axis]]]:
+    """If whole rows stay in registers: after each pass, the registers for each element that later passes need."""
+    first: dict[Value, int] = {}
+    last: dict[Value, int] = {}
+    passes = 0
+    for outer in steps:
+        for step in [*outer.steps, *outer.folds] if isinstance(outer, Loop) else [outer]:
+            if isinstance(step, Result) or (isinstance(step, Value) and first.setdefault(step, passes) == passes):
+                last |= dict.fromkeys(step.args if isinstance(step, Value) else [step.value], passes)
+        passes += isinstance(outer, Loop)
+    last |= {crossing.result.value: passes for crossing in launch.crossings}
+    held = [Counter[frozenset[Axis]]() for _ in range(passes)]
+    for x in (x for x in first if x.axes and x.dtype != "bool"):
+        is_hoisted = x.op == "load" and launch.crossings and launch.row not in x.axes  # out of the loop over tiles
+        for k in range(passes) if is_hoisted else range(first[x], last.get(x, 0)):
+            held[k][x.axes] += DTYPES[x.dtype].itemsize / 4
+    return held
+
+
 def operands(loop: Loop) -> set[Value]:
     found = {arg for fold in loop.folds for arg in fold.args}
     for step in loop.steps:
@@ -92,7 +111,9 @@ def operands(loop: Loop) -> set[Value]:
 class Estimate:
     """The counts are for one warp, or one block, over its whole life."""
 
-    def __init__(self, launch: Launch, steps: list[Step], top: Profile, tiling: Tiling, target: Target):
+    def __init__(
+        self, launch: Launch, steps: list[Step], top: Profile, held: Sequence[Counter], tiling: Tiling, target: Target
+    ):
         self.launch, self.tiling, self.target = launch, tiling, target
         self.instructions = self.lines = self.stalls = self.flops = self.code = self.fed = self.terms = 0.0
         self.moved: Counter[Buffer] = Counter()  # bytes
@@ -101,6 +122,12 @@ class Estimate:
         columns = {axis: tiling.width(axis, launch) for axis in launch.whole}
         totals = sum(self.elements(c.result.value.axes | {launch.row}, columns) for c in launch.crossings)
         self.registers = 24 + totals + self.visit(top, columns, tiling.repeat) + self.kept
+        passes = {
+            step.axis: tiling.width(step.axis, launch) for step in steps if isinstance(step, Loop) and step.is_tiled
+        }
+        if held and not tiling.stages and all(width >= axis.size for axis, width in passes.items()):
+            kept = max(sum(n * self.elements(axes, columns | passes) for axes, n in own.items()) for own in held)
+            self.registers = max(self.registers if not launch.crossings else 0, 40 + totals + kept)
         self.shared = sum(slot.bytes for slot in feeds.slots(steps, launch, tiling)) if tiling.stages else 0
         self.shared += 4096
         self.partial_bytes = 4 * THREADS * totals * tiling.blocks(launch)
@@ -156,7 +183,7 @@ class Estimate:
                 self.resident.add(access[:2])
                 self.kept += held
             else:
-                registers += min(held, 48)  # the compiler starts only so many loads ahead
+                registers += min(held, 96)  # the compiler starts only so many loads ahead
             requests, lines, size = self.traffic(access, count, columns)
             work += requests * 1.5
             self.lines += times * lines

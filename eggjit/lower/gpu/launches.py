@@ -43,7 +43,10 @@ class Launch(NamedTuple):
         return [*self.results, *(crossing.result for crossing in self.crossings)]
 
 
-def launches(graph: Graph, rows: tuple[Axis, ...], results: list[Result], exact: bool, matrix: bool) -> list[Launch]:
+def launches(
+    graph: Graph, rows: tuple[Axis, ...], results: list[Result], exact: bool, matrix: bool, apart: bool
+) -> list[Launch]:
+    """With `apart`, no block keeps a row of partial results."""
     row = tiled_row(rows, results)
     is_contraction = lambda x: any(contraction(x, axis, rows) for axis in (row, *x.axes))
     matrix = matrix and any(map(is_contraction, values_of(results)))
@@ -51,13 +54,13 @@ def launches(graph: Graph, rows: tuple[Axis, ...], results: list[Result], exact:
         results = list(widened(graph, results, is_contraction if matrix else lambda _: False))
         for change in (scale_after_shift, by_reciprocal):
             results = graph.rewrite(results, partial(change, graph))
-    own, crossings, later = [], [], {}
-    for result in results:
+    own, crossings, later, apart = [], [], {}, apart or matrix
+    for result in results if apart else (part for whole in results for part in narrowed(graph, whole, rows)):
         if not (crossing := as_crossing(result, rows)):
             own.append(result)
             continue
         columns = axes_of(result.index).difference(rows)
-        if not columns or (not matrix and len(columns) == 1 and points(columns) <= MAX_CROSSING):
+        if not columns or (not apart and len(columns) == 1 and points(columns) <= MAX_CROSSING):
             if len(columns.union(*(axes_of(c.result.index) for c in crossings)).difference(rows)) <= 1:
                 crossings.append(crossing)
                 continue
@@ -93,6 +96,20 @@ def as_crossing(result: Result, rows: tuple[Axis, ...]) -> Crossing | None:
         over.append(term.attrs[1])
         term = term.args[0]
     return Crossing(result._replace(value=term), result.value.attrs[0], tuple(over)) if over else None
+
+
+def narrowed(graph: Graph, result: Result, rows: tuple[Axis, ...]) -> list[Result]:
+    """A block keeps partial results along one axis. A crossing result with a second, short one is written out."""
+    columns = [p for p in result.index if isinstance(p, Axis) and p not in rows]
+    if len(columns) != 2 or not as_crossing(result, rows):
+        return [result]
+    short = min(reversed(columns), key=lambda axis: axis.size)
+    return parts(graph, result, short) if short.size <= UNROLLED and points(columns) <= MAX_CROSSING // 4 else [result]
+
+
+def parts(graph: Graph, result: Result, axis: Axis) -> list[Result]:
+    at = lambda k: tuple(k if p is axis else p for p in result.index)
+    return [Result(result.buffer, at(k), graph.substitute(result.value, {axis: k})) for k in range(axis.size)]
 
 
 def shared_with(results: Sequence[Result], rows: tuple[Axis, ...], major: Axis) -> Iterator[Value]:
@@ -163,11 +180,7 @@ def unrolled(graph: Graph, result: Result, launch: Launch, matrix: bool) -> list
         if isinstance(axis, Axis) and axis.size <= UNROLLED and axis not in (*rows, *launch.whole):
             passes = [x for x in cone([result.value]) if x.op == "reduce" and axis in x.axes]
             if passes and not (matrix and any(contraction(x, launch.row, rows) for x in passes)):
-                at = lambda k, axis=axis: tuple(k if p is axis else p for p in result.index)
-                parts = (
-                    Result(result.buffer, at(k), graph.substitute(result.value, {axis: k})) for k in range(axis.size)
-                )
-                return [piece for part in parts for piece in unrolled(graph, part, launch, matrix)]
+                return [piece for part in parts(graph, result, axis) for piece in unrolled(graph, part, launch, matrix)]
     return [result]
 
 
