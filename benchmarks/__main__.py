@@ -11,7 +11,7 @@ from typing import Any
 
 import jax
 
-from benchmarks import compile_time, limits, memory, speed, tables
+from benchmarks import compile_time, limits, memory, ranking, speed, tables
 from benchmarks.chart import chart
 from benchmarks.settings import Settings
 
@@ -19,12 +19,14 @@ ROOT = Path(__file__).parent.parent
 RESULTS = ROOT / "benchmarks" / "results.json"
 RUNS = (
     speed.speed,
+    speed.applications,
     speed.rewritten,
     speed.torch,
     limits.limits,
     memory.memory,
     compile_time.compile_time,
     speed.overhead,
+    ranking.ranking,
 )
 SECTIONS = {run.__name__: run for run in RUNS}
 

@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 import eggjit
+from benchmarks.applications import APPLICATIONS
 from benchmarks.expressions import BEST_FORMS, EXPRESSIONS
 from benchmarks.rewritten import REWRITTEN
 from benchmarks.settings import Row, Settings
@@ -36,6 +37,10 @@ def compared(cases: Iterable[tuple[Row, Any, Any]], baselines: dict[str, Any], r
 
 def speed(settings: Settings) -> Iterator[Row]:
     return compared(settings.cases(WORKLOADS), {}, settings.rounds)
+
+
+def applications(settings: Settings) -> Iterator[Row]:
+    return compared(settings.cases(APPLICATIONS), {}, settings.rounds)
 
 
 def rewritten(settings: Settings) -> Iterator[Row]:

@@ -38,13 +38,20 @@ COMPARED = {
     "Speed-up": speed_up,
     "Quartiles": lambda row: " to ".join(map(times, row["quartiles"])),
 }
+OVER_JAX = {
+    "Family": lambda row: row["family"],
+    **COMPARED,
+    "First call, s": both("first_call_seconds", "{:.2f}".format),
+    "Kernels": lambda row: row["kernels"],
+    "Temporaries, MB": both("temporary_bytes", mb),
+}
 COLUMNS: dict[str, dict[str, Callable[[Row], Any]]] = {
-    "speed": {
-        "Family": lambda row: row["family"],
-        **COMPARED,
-        "First call, s": both("first_call_seconds", "{:.2f}".format),
-        "Kernels": lambda row: row["kernels"],
-        "Temporaries, MB": both("temporary_bytes", mb),
+    "speed": OVER_JAX,
+    "applications": OVER_JAX,
+    "ranking": {
+        "Pairs in the wrong order": lambda row: f"{row['wrong']} of {row['pairs']}",
+        "The worst costs": lambda row: times(row["worst"]),
+        "Median error of an estimate": lambda row: times(row["median_error"]),
     },
     "rewritten": COMPARED,
     "torch": {

@@ -75,6 +75,10 @@ def cut_points(program: Program) -> set[int]:
             continue
         if op in ("add", "sub"):  # one that only meets matrices may be expanded
             is_barrier = len(users[k]) > 2 and not all(multiplies_matrices(nodes[user]) for user in users[k])
+        elif op in ("mul", "select"):  # a gradient, on its way to the weights and to the layer before
+            is_barrier = len(users[k]) > 1 and not any(
+                "free" in OPS[nodes[arg].op].tags and not is_opaque(nodes[arg]) for arg in args[:2]
+            )
         else:
             is_barrier = "elementwise" in OPS[op].tags and op not in LINEAR and kind.kind == "f"
         if is_barrier or len(users[k]) > MANY_USERS:

@@ -14,17 +14,17 @@ LANES = tuning.NOMINAL.vector_bytes // 4
 
 
 def layouts(kernel: Kernel, target: Target, exact: bool) -> Iterator[Settings]:
-    """Both layouts, for the last row axis and for the longest, each with its likely best tile."""
+    """Both layouts, for the last row axis and for the longest, each with its likely best tiles."""
     rows, skip = kernel.rows, int(not exact and bool(bands_of(kernel)))
     is_flat = all(axis in rows for stage in nests_of(kernel) for nest in stage.walk() for axis in nest.axes)
     for axis in dict.fromkeys([len(rows) - 1, max(reversed(range(len(rows))), key=lambda k: rows[k].size)]):
         for across in (1,) if is_flat else (0, 1) if rows[axis].size >= 4 else (0,):
             settings = Settings(axis, 1, across, 1, skip)
-            yield settings._replace(tile=tile_size(Tiling(kernel, settings), target))
+            yield from (settings._replace(tile=tile) for tile in tile_sizes(Tiling(kernel, settings), target))
 
 
-def tile_size(row: Tiling, target: Target) -> int:
-    """`row` has tiles of one row."""
+def tile_sizes(row: Tiling, target: Target) -> Iterator[int]:
+    """`row` has tiles of one row. A matrix product may do better on more rows than the cache holds."""
     nests, size, across = row.nests, row.axis.size, row.settings.across
     loads = [load for stage in nests for nest in stage.walk() for load in nest.loads]
     places = [load.attrs for load in loads] + [store[:2] for nest in nests for store in nest.stores]
@@ -43,11 +43,15 @@ def tile_size(row: Tiling, target: Target) -> int:
     cache = min(space.bytes for space in target.spaces)
     held = max((row.layout(b)[1] * item_bytes(b) for b in row.kernel.scratch if row.axis in b.rows), default=0)
     is_scarce = lambda: ceil_div(size, tile) * points(row.outer) < tuning.MIN_TILES and tile * work > tuning.TASK_WORK
-    while tile >= 2 * least and (tile * held > cache or is_scarce()):
+    while tile >= 2 * least and is_scarce():
         tile //= 2
-    # Tiles of even size leave the last one little to repeat.
-    multiple = next(m for m in (tuning.ACROSS_TILE if across else 12, LANES, 4, 1) if tile % m == 0)
-    return min(round_up(ceil_div(size, ceil_div(size, tile)), multiple), size)
+    roomy = tile
+    while tile >= 2 * least and tile * held > cache:
+        tile //= 2
+    for rows in dict.fromkeys([tile, roomy] if has_product else [tile]):
+        # Tiles of even size leave the last one little to repeat.
+        multiple = next(m for m in (tuning.ACROSS_TILE if across else 12, LANES, 4, 1) if rows % m == 0)
+        yield min(round_up(ceil_div(size, ceil_div(size, rows)), multiple), size)
 
 
 def estimated(kernel: Kernel, settings: Settings, target: Target) -> Schedule:
