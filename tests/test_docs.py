@@ -43,7 +43,7 @@ def test_the_readme_lists_every_page():
     assert [page.name for page in PAGES[1:] if f"({page_id(page)})" not in readme] == []
 
 
-@pytest.mark.parametrize(("page", "names"), [("ir.md", list(OPS)), ("targets.md", list(SHIPPED))])
+@pytest.mark.parametrize(("page", "names"), [("ir.md", [k for k in OPS if "dialect" not in OPS[k].tags]), ("targets.md", list(SHIPPED))])
 def test_reference_is_complete(page, names):
     text = (ROOT / "docs" / page).read_text("utf-8")
     assert [name for name in names if not re.search(rf"`{name}[`(]", text)] == []

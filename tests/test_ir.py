@@ -119,7 +119,7 @@ def test_ops_that_only_the_optimizer_makes():
 def test_every_op_is_tested():
     programs = [eggjit.parse(WRITTEN), *(traced(name)[0] for name in CASES)]
     seen = {node.op for program in programs for node in program.walk()}
-    structural = {name for name, op in OPS.items() if "structural" in op.tags}
+    structural = {name for name, op in OPS.items() if op.tags & {"structural", "dialect", "custom"}}
     assert set(OPS) - seen - set(MAPS) - structural == set()
 
 

@@ -80,14 +80,15 @@ class Grower:
     def signature(self, pattern: Pattern, op: str, kind: Type, bound: Bindings) -> Signature | None:
         count = len(pattern.operands)
         if pattern.rest:
-            count = max(count, self.dice.rng.choice(COUNTS.get(op) or [OPS[op].arity or 0]))
+            count = max(count, self.dice.rng.choice(COUNTS.get(op) or ([2, 3] if OPS[op].arity is None else [OPS[op].arity])))
         if pattern.form == "literal":
             assert pattern.attrs
             return literal(pattern.attrs[0], kind)
         key = (pattern.form or op, kind, count)
+        draw = OPS[op].draw or SIGNATURES[key[0]]
         is_repeated = key in self.drawn and self.dice.chance(0.4)
         for _ in range(RETRIES):  # until the attributes that the pattern fixes come up, with operands to suit them
-            types, attrs = self.drawn[key] if is_repeated else SIGNATURES[key[0]](self.dice, kind, count)
+            types, attrs = self.drawn[key] if is_repeated else draw(self.dice, kind, count)
             if is_repeated or pattern.attrs is None or bind(pattern.attrs, attrs, dict(bound)):
                 break
         if pattern.attrs is not None and not pattern.form:

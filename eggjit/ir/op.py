@@ -41,14 +41,19 @@ class Op:
     permute: Callable[..., Any] | None = None  # the attributes for operands in another order, or None
     is_identity: Callable[..., bool] | None = None
     reducer: str | None = None  # the elementwise op that folds its reduced loops
+    draw: Callable[..., Any] | None = None  # operand types and attributes for the checker, as in check/signatures.py
     tags: frozenset[str] = field(default_factory=frozenset)
 
 
 OPS: dict[str, Op] = {}
+NAMED_OPS: list[str] = []  # those that rules may name. The others hold programs or Python objects.
+DIALECTS = {"operators": "eggjit.operators.dialect"}  # modules that define more ops, for a rule file's `dialect`
 
 
 def define(name: str, arity: int | None, attrs: dict[str, Any], *functions: Any, tags: str = "", **more: Any) -> None:
     OPS[name] = Op(name, arity, attrs, *functions, tags=frozenset(tags.split()), **more)  # type: ignore[misc]
+    if name not in NAMED_OPS and ("structural" not in OPS[name].tags or name == "move"):
+        NAMED_OPS.append(name)
 
 
 def require(condition: object, message: str) -> None:

@@ -2,6 +2,7 @@
 
 import ast
 import hashlib
+import importlib
 import os
 import re
 from collections.abc import Iterable
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple
 
 from eggjit.diagnostics import Diagnostic, EggjitError, Place, Source, error, read_text, suggest
 from eggjit.ir import OPS
+from eggjit.ir.op import DIALECTS
 from eggjit.options import NUMERICS
 from eggjit.rules.expression import clauses_of
 from eggjit.rules.facts import FACTS, SHORTHANDS
@@ -41,6 +43,7 @@ STATEMENTS = {
     "stages": (rf"({NAMES})\s*$", "stages simplify, explore"),
     "stage": (rf"({NAMES})\s*$", "stage simplify"),
     "import": (r'"([^"\n]+)"\s*$', 'import "other.rules"'),
+    "dialect": (rf"({NAME})\s*$", "dialect operators"),
     "disable": (rf"({NAMES})\s*$", "disable double_negation"),
 }
 
@@ -142,6 +145,11 @@ class Loader:
             case "stage":
                 self.stage = words
                 self.stage_uses |= dict.fromkeys(words, at)
+            case "dialect":
+                if head[1] not in DIALECTS:
+                    fix = suggest(head[1], DIALECTS, f"choose one of {', '.join(DIALECTS)}")
+                    raise s.refuse("R011", head.start(1), f"there is no dialect `{head[1]}`", fix)
+                importlib.import_module(DIALECTS[head[1]])
             case "disable":
                 self.disabled |= dict.fromkeys(words, at)
             case "import":

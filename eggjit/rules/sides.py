@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from eggjit.diagnostics import suggest
 from eggjit.ir import OPS
+from eggjit.ir.op import NAMED_OPS
 from eggjit.rules.expression import CONSTANTS, EVALUATORS, OPERATORS, clauses_of
 from eggjit.rules.functions import FUNCTIONS, takes
 from eggjit.rules.pattern import Pattern, Variable
@@ -16,8 +17,6 @@ from eggjit.rules.statement import REFERENCE, Statement
 
 MAX_SIZE = 2000  # of one side's syntax tree, with declared ops written out
 MAX_PATTERN_OPS = 12
-# Ops that rules may name. The others hold programs or Python objects.
-NAMED_OPS = [name for name, op in OPS.items() if "structural" not in op.tags or name == "move"]
 
 
 class Definition(NamedTuple):

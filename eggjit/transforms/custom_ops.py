@@ -19,7 +19,6 @@ from eggjit.ir.op import define
 from eggjit.ir.types import enough_bits, type_of
 from eggjit.rules.facts import FACTS
 from eggjit.rules.functions import FUNCTIONS
-from eggjit.rules.sides import NAMED_OPS
 from eggjit.targets import load_target
 from eggjit.tracing import trace
 from eggjit.transforms.primitives import define_primitive
@@ -53,7 +52,6 @@ class CustomOp:
             flops=lambda types: estimate(self.body(tuple(types)), target).operations, tags="custom",
         )  # fmt: skip
         TRANSLATIONS[self.name] = lambda builder, args, _: builder.add(self.name, args), ""
-        NAMED_OPS.extend({self.name} - defined)
         defined.add(self.name)
 
     def __call__(self, *args: Any) -> Any:
