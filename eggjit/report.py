@@ -39,6 +39,7 @@ class Report:
     after: Estimate = field(default_factory=Estimate)
     egraph_nodes: int = 0
     notes: list[str] = field(default_factory=list)  # spent budgets, and regions that a back end refused
+    tags: dict[str, list[int]] = field(default_factory=dict)  # the positions of each tag's nodes
     cached: bool = False
 
     @property

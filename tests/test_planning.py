@@ -100,7 +100,7 @@ def deep_gradient(depth):
             x = jnp.tanh(x @ (a @ b))
         return x.sum()
 
-    return jax.grad(loss), ([(normal(96, 2) / 3, normal(2, 96) / 3) for _ in range(depth)], normal(2, 96))
+    return jax.grad(loss), ([(normal(256, 2) / 5, normal(2, 256) / 5) for _ in range(depth)], normal(2, 256))
 
 
 def residual_network(depth):
@@ -129,7 +129,7 @@ def test_a_repeated_block_is_rewritten_once_and_everywhere():
     program = eggjit.trace(function)(*args)
     result = eggjit.optimize(program)
     assert result.report.egraph_nodes < len(program.nodes)
-    assert largest_stored(result.program) < 96 * 96
+    assert largest_stored(result.program) < 256 * 256
     for got, wanted in zip(*(evaluate(p, jax.tree.leaves(args)) for p in (result.program, program))):
         np.testing.assert_allclose(got, wanted, atol=1e-3 * abs(wanted).max())
 
