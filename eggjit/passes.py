@@ -1,6 +1,8 @@
 """The shipped passes. Each takes a program and the job, and gives a program."""
 
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 from pathlib import Path
@@ -57,6 +59,18 @@ def is_too_large(program: Program, job: Job) -> bool:
     return is_large
 
 
+@contextmanager
+def without_collections() -> Iterator[None]:
+    """Rewriting makes many small objects and few cycles. Python's collector would add a quarter to its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def is_shipped(rule: Rule) -> bool:
     return Path(rule.place.file).parent == SHIPPED
 
@@ -66,6 +80,7 @@ def unfuse(program: Program, job: Job) -> Program:
     return without_kernels(program) if any(node.op == "kernel" for node in program.walk()) else program
 
 
+@without_collections()
 def rewrite(program: Program, job: Job, loop: Loop = ONCE) -> Program:
     """Saturates each loop body and then the program around them, and takes the form that costs least once fused."""
     if is_too_large(program, job):

@@ -80,7 +80,9 @@ class EGraph:
         self.nodes.append(node)
         self.leaders.append(number)
         self.classes[number], self.parents[number] = [number], []
-        self.matcher.add_node(number, node.op, None if is_opaque else (node.op, node.attrs), node.args)
+        self.matcher.add_node(
+            number, node.op, None if is_opaque else (node.op, node.attrs), node.args, len(node.type.shape)
+        )
         if self.step:
             self.made_by[number] = self.step
         if not is_opaque:

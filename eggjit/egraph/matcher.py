@@ -4,6 +4,7 @@ A node is a row of `node` and one row of `operand` for each operand, because row
 terms. Each left-hand side becomes a query that records the nodes of every match.
 """
 
+import ast
 import itertools
 import tempfile
 from collections import Counter
@@ -13,6 +14,7 @@ from types import TracebackType
 from typing import Any
 
 from eggjit.ir import OPS
+from eggjit.ir.op import MAX_RANK
 from eggjit.rules import Rule
 from eggjit.rules.pattern import Pattern
 
@@ -21,18 +23,20 @@ PRELUDE = """
 (constructor value (i64) Value)           ; of the node with this number
 (relation node (i64 String i64 Value))    ; number, op, count of operands, value
 (relation operand (i64 i64 Value))        ; node, position, value
+(relation rank (Value i64))
 (relation early (i64))                    ; a node that is among the first users of each operand
 (relation small (i64 i64))                ; a constant, and whether it is 0 or 1
 (relation family (String String))
 (function first (Value) i64 :merge (min old new))
 (relation merged (i64 i64))               ; a node, and the first node with its value
-(relation new-node (i64 String i64))
+(relation new-node (i64 String i64 i64))
 (relation new-operand (i64 i64 i64))
 (relation new-union (i64 i64))
 (ruleset load)
 (ruleset report)
 (ruleset clear)
-(rule ((new-node n op count)) ((node n op count (value n)) (set (first (value n)) n)) :ruleset load)
+(rule ((new-node n op count axes))
+      ((node n op count (value n)) (rank (value n) axes) (set (first (value n)) n)) :ruleset load)
 (rule ((new-operand n k x)) ((operand n k (value x))) :ruleset load)
 (rule ((new-union x y)) ((union (value x) (value y))) :ruleset load)
 (rule ((node n op count v) (= m (first v)) (!= n m)) ((merged n m)) :ruleset report)
@@ -65,10 +69,21 @@ def calls(rule: Rule) -> list[Pattern]:
     return [pattern for top in rule.patterns for pattern in top.walk() if pattern.ops]
 
 
+def required_ranks(rule: Rule) -> dict[str, int]:
+    """From guards such as `rank(x) == 2`, which spare the binder most matches."""
+    ranks = {}
+    for clause in itertools.takewhile(lambda clause: not isinstance(clause, ast.comprehension), rule.clauses):
+        match clause:
+            case ast.Compare(ast.Call(ast.Name("rank"), [ast.Name(name)]), [ast.Eq()], [ast.Constant(int(rank))]):
+                ranks[name] = min(int(rank), MAX_RANK + 1)
+    return ranks
+
+
 def query(rule: Rule, number: int, ruleset: str) -> str:
-    """Attributes, guards and the order of operands that permute are left to the binder."""
+    """Attributes, most guards and the order of operands that permute are left to the binder."""
     nodes, atoms = {pattern: f"n{k}" for k, pattern in enumerate(calls(rule))}, []
     named = [name for top in rule.patterns for pattern in top.walk() for name in pattern.names]
+    ranks = required_ranks(rule)
     value = lambda p: f"?{p.names[0]}" if p.names and p.names[0].isascii() else f"v{nodes.get(p, '')}"
     for pattern, n in nodes.items():
         op = f'"{pattern.ops[0]}"' if len(pattern.ops) == 1 else f"op{n}"
@@ -76,10 +91,13 @@ def query(rule: Rule, number: int, ruleset: str) -> str:
         atoms += [f'(family "{" ".join(pattern.ops)}" {op})'] * (len(pattern.ops) > 1)
         if pattern.form == "literal" and pattern.attrs and pattern.attrs[0] in (0, 1):
             atoms.append(f"(small {n} {int(pattern.attrs[0])})")
-        for k, operand in enumerate(pattern.operands):
-            if operand.ops or (value(operand)[0] == "?" and named.count(operand.names[0]) > 1):
-                position = f"at{n}-{k}" if any(OPS[op].permute for op in pattern.ops) else k
-                atoms.append(f"(operand {n} {position} {value(operand)})")
+        permutes = any(OPS[op].permute for op in pattern.ops)
+        is_needed = lambda p: p.ops or (value(p)[0] == "?" and (named.count(p.names[0]) > 1 or p.names[0] in ranks))
+        positions = {f"at{n}-{k}" if permutes else k: p for k, p in enumerate(pattern.operands) if is_needed(p)}
+        atoms += [f"(operand {n} {position} {value(operand)})" for position, operand in positions.items()]
+        atoms += [f"(!= {a} {b})" for a, b in itertools.combinations(positions, 2) if permutes]
+    firsts = {p.names[0] for top in rule.patterns for p in top.walk() if value(p)[0] == "?"}
+    atoms += [f"(rank ?{name} {rank})" for name, rank in ranks.items() if name in firsts]
     atoms += [f"(early {nodes[top]})" for top in rule.patterns if len(rule.patterns) > 1]
     atoms += [f"(!= {nodes[a]} {nodes[b]})" for a, b in itertools.combinations(rule.patterns, 2)]
     found = f"(match{len(nodes)} {number} {' '.join(nodes.values())})"
@@ -131,9 +149,9 @@ class Matcher:
         self.widths.add(len(calls(rule)))
         return "\n".join([*filter(None, map(self.once, needed)), query(rule, number, ruleset_of(rule))])
 
-    def add_node(self, number: int, op: str, head: Any, operands: Sequence[int]) -> None:
+    def add_node(self, number: int, op: str, head: Any, operands: Sequence[int], rank: int) -> None:
         """A node with no `head` is equal to no other, and matches no pattern."""
-        self.rows.setdefault("new-node", []).append(f"{number}\t{op}\t{len(operands)}")
+        self.rows.setdefault("new-node", []).append(f"{number}\t{op}\t{len(operands)}\t{rank}")
         if head is None:
             return
         self.ops.add(op)

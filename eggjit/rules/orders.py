@@ -28,15 +28,23 @@ def work(s: str, *xs: Term) -> float:
 def splits(s: str, *xs: Term) -> Iterator[tuple[Half, Half, str]]:
     """The best few ways to see an einsum as the product of two, unless it is one and each sums nothing alone."""
     spec, shapes = parse_spec(s), tuple(x.type.shape for x in xs)
+    if len(xs) < 3 and is_one_step(s):
+        return
     for mask in plan(s, shapes)[1]:
         groups = [tuple(k for k in range(len(xs)) if (mask >> k & 1) == side) for side in (1, 0)]
         results = [kept_labels(spec, shapes, group) for group in groups]
         if len(xs) == 2:
             results = [unique(a for a in spec.inputs[k] if a in kept) for (k,), kept in zip(groups, results)]
         halves = [Spec(tuple(spec.inputs[k] for k in g), kept, spec.precision) for g, kept in zip(groups, results)]
-        if len(xs) > 2 or sorted(results) != sorted(spec.inputs):
-            left, right = ((group, half.canonical()) for group, half in zip(groups, halves))
-            yield left, right, spec._replace(inputs=tuple(results)).canonical()
+        left, right = ((group, half.canonical()) for group, half in zip(groups, halves))
+        yield left, right, spec._replace(inputs=tuple(results)).canonical()
+
+
+@lru_cache(maxsize=1 << 12)
+def is_one_step(s: str) -> bool:
+    """Whether no operand has a diagonal to take, or a sum of its own."""
+    spec = parse_spec(s)
+    return all(len(set(own)) == len(own) and all(s.partition(" ")[0].count(a) > 1 for a in own) for own in spec.inputs)
 
 
 def kept_labels(spec: Spec, shapes: tuple[Shape, ...], group: tuple[int, ...]) -> str:
