@@ -1,16 +1,7 @@
-"""GPU kernels, through three gates that need no GPU, and on a GPU where there is one.
+"""GPU kernels, on a GPU where there is one, and else in Pallas's interpreter and lowered for CUDA.
 
-1. Pallas's interpreter checks values and races.  2. Lowering for CUDA checks layouts and shared memory.
-3. Compiling for a described H100 checks registers. That needs the CUDA plugin and nvcc.
+The interpreter checks values and races. Lowering checks layouts and shared memory.
 """
-
-import importlib.util
-import os
-import re
-import subprocess
-import sys
-import sysconfig
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -293,39 +284,3 @@ def test_facts_tell_axes_of_one_size_apart():
     along_rows, crossing = sorted(found.reductions, key=lambda fact: fact.is_crossing)
     assert (along_rows.accumulators, along_rows.row_reread, along_rows.full_width_output) == (4, True, True)
     assert (crossing.accumulators, crossing.row_axes, crossing.itemsize, crossing.input_itemsize) == (1, (), 4, 2)
-
-
-def compile_for_h100(names):
-    """Prints what ptxas says of each. It needs a process of its own, with the environment that the test sets."""
-    from jax.experimental import topologies
-
-    config = Path(__file__).with_name("h100.txtpb").read_text()
-    h100 = topologies.get_topology_desc(platform="cuda", topology="1x1x1", target_config=config)
-    sharding = jax.NamedSharding(jax.sharding.Mesh(np.array(h100.devices), ("x",)), jax.P())
-    for name, dtype in (text.split(":") for text in names):
-        function, rows, shapes = CASES[name]
-        types = [(s["shape"], np.int32) if isinstance(s, dict) else (s, DTYPES[dtype]) for s in shapes(4096)]
-        args = [jax.ShapeDtypeStruct(np.atleast_1d(s).tolist(), t, sharding=sharding) for s, t in types]
-        _, kernel = kernel_of(function, rows, args)
-        schedule = gpu.schedule(kernel, H100, False)
-        print(name, dtype, schedule, flush=True)
-        staged(kernel, schedule).lower(*args).compile()
-
-
-@pytest.mark.skipif(not importlib.util.find_spec("jax_cuda13_plugin"), reason="needs the CUDA plugin")
-def test_kernels_compile_without_spills(tmp_path):
-    names = ["gravity:f32", "gaussian:f32", "norm_gradient:bf16", "attention:bf16", "attention_gradient:f32"]
-    cuda = Path(sysconfig.get_path("purelib"), "nvidia", "cu13")
-    environment = dict(os.environ, JAX_PLATFORMS="cpu", MOSAIC_GPU_DUMP_TO=str(tmp_path))
-    if (cuda / "bin" / "ptxas").exists():
-        environment |= dict(PATH=f"{cuda}/bin:{os.environ['PATH']}", XLA_FLAGS=f"--xla_gpu_cuda_data_dir={cuda}")
-    subprocess.run([sys.executable, __file__, *names], env=environment, check=True)
-    logs = [path.read_text() for path in tmp_path.glob("*.ptxas")]
-    assert len(logs) >= len(names)
-    for log in logs:
-        assert set(re.findall(r"(\d+) bytes spill", log)) == {"0"}
-        assert "Potential Performance Loss" not in log
-
-
-if __name__ == "__main__":
-    compile_for_h100(sys.argv[1:])

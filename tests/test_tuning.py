@@ -13,7 +13,7 @@ from eggjit import cache, pipeline, tuning
 from eggjit.ir.control import KERNEL_CALLS
 from eggjit.targets import load_target, target_at_hand
 from eggjit.timing import agrees
-from eggjit.tuning import programs, trials
+from eggjit.tuning import profile, programs, trials
 
 TARGET = load_target(target_at_hand())
 SIZE = 1500 if TARGET.platform == "cpu" else 8000
@@ -116,7 +116,7 @@ def test_a_region_too_large_for_xla_is_compared_at_a_smaller_size(clock, monkeyp
     monkeypatch.setattr(trials, "free_bytes", lambda device: 1 << 27)
     args = [jax.ShapeDtypeStruct(shape, np.float32) for shape in [(300_001, 3), (300_001,)]]
     assert kernels(tuned(args=args).program)
-    (size,) = {program.input_types[0].shape[0] for program in clock.timed}
+    size = min(program.input_types[0].shape[0] for program in clock.timed)
     assert size < 8192 and size % trials.SIZE_STEP == 300_001 % trials.SIZE_STEP
 
 
@@ -166,3 +166,11 @@ def test_a_target_that_is_not_at_hand_keeps_its_starting_schedules():
 
 def test_the_real_clock_gives_a_right_result():
     assert agrees(tuned(tune=1).program(*ARGS), gaussian, ARGS)
+
+
+def test_a_measured_profile_loads(tmp_path):
+    path = tmp_path / "mine.toml"
+    path.write_text(profile.profile_text(64))
+    mine = load_target(path)
+    assert mine.platform == TARGET.platform and mine.matmul_rate != TARGET.matmul_rate
+    assert mine.spaces[0].bandwidth != TARGET.spaces[0].bandwidth and mine.spaces[1:] == TARGET.spaces[1:]

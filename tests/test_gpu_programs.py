@@ -1,0 +1,122 @@
+"""Whole programs, optimized for an H100, through three gates that need no GPU, or on a GPU where there is one.
+
+1. Pallas's interpreter checks values and races.  2. Lowering for CUDA checks layouts and shared memory.
+3. Compiling for a described H100 checks registers. That needs the CUDA plugin and nvcc.
+"""
+
+import importlib.util
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+import eggjit
+from benchmarks.gpu_structure import DTYPES, SCALES, Types
+from benchmarks.traps import TRAPS
+from benchmarks.workloads import WORKLOADS, Inputs
+from eggjit.check import disagreement, strategies
+from eggjit.compat import VERSION
+from eggjit.ir import lower
+from eggjit.lower import gpu
+from eggjit.timing import agrees
+
+HAS_GPU = jax.default_backend() == "gpu"
+pytestmark = pytest.mark.skipif(VERSION < (0, 11), reason="GPU kernels need JAX 0.11")
+MODELS = ["transformer_forward", "transformer_training_step"]
+
+
+def slow_without_gpu(*values):
+    return pytest.param(*values, marks=[] if HAS_GPU else [pytest.mark.slow])
+
+
+def optimized(program, kernels="always", numerics="stable"):
+    return eggjit.optimize(program, target="h100", kernels=kernels, numerics=numerics, tune=False)
+
+
+def run(program, args):
+    staged = lambda: jax.jit(lambda *xs: lower(program, xs))
+    if HAS_GPU:
+        return staged()(*args)
+    staged().trace(*args).lower(lowering_platforms=("cuda",))
+    with gpu.interpreted():
+        results = jax.block_until_ready(staged()(*args))
+    from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
+
+    assert not gpu_callbacks.get_races().races_found
+    return results
+
+
+def through_kernels(function, args):
+    program, report = optimized(eggjit.trace(function)(*args))
+    return jax.tree.structure(jax.eval_shape(function, *args)).unflatten(run(program, jax.tree.leaves(args))), report
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [
+        (name, dtype) if dtype == "float32" and "gradient" not in name else slow_without_gpu(name, dtype)
+        for name in SCALES
+        for dtype in DTYPES
+    ]
+    + [slow_without_gpu("transformer_training_step", dtype) for dtype in DTYPES],
+)
+def test_workload_is_right(name, dtype):
+    function, args = WORKLOADS[name].build(Inputs(0.53 if HAS_GPU else 0.037, dtype=dtype))
+    result, report = through_kernels(function, args)
+    assert report.kernels and agrees(result, function, args)
+
+
+@pytest.mark.parametrize("name", list(map(slow_without_gpu, TRAPS)))
+def test_trap_is_avoided(name):
+    function, _, args, check = TRAPS[name]
+    assert check(through_kernels(function, args)[0], function, args)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("name", SCALES)
+def test_a_large_workload_gets_kernels_and_no_square_value(name, dtype):
+    function, args = WORKLOADS[name].build(Types(SCALES[name], dtype=dtype))
+    program, report = optimized(eggjit.trace(function)(*args), "auto")
+    assert report.kernels
+    made = [part for node in program.nodes for part in (node.type, *node.type.parts) if part.kind != "?"]
+    assert max(kind.size for kind in made) <= max(kind.size for kind in program.input_types)
+
+
+@pytest.mark.parametrize(
+    ("numerics", "examples"), [("stable", 12), slow_without_gpu("exact", 60), slow_without_gpu("stable", 60)]
+)
+def test_random_programs(numerics, examples):
+    @settings(max_examples=examples, deadline=None, derandomize=True, database=None, suppress_health_check=HealthCheck)
+    @given(st.data())
+    def check(data):
+        program = data.draw(strategies.programs(dtypes=("f32", "f32", "bf16", "i32"), lengths=(3, 17, 1, 40, 64, 130)))
+        args = data.draw(strategies.inputs(program, finite=True))
+        with jax.default_matmul_precision("highest"):
+            results = run(optimized(program, numerics=numerics).program, args)
+        assert not disagreement(program, args, list(map(np.asarray, results)), numerics)
+
+    check()
+
+
+@pytest.mark.skipif(
+    HAS_GPU or not importlib.util.find_spec("jax_cuda13_plugin"), reason="needs the CUDA plugin, and no GPU"
+)
+@pytest.mark.parametrize(
+    "names",
+    [["gravity", "gaussian_kernel_matvec", "attention"], *(slow_without_gpu([name]) for name in [*SCALES, *MODELS])],
+    ids="-".join,
+)
+def test_compiled_for_an_h100_nothing_spills(names):
+    command = [sys.executable, "-m", "benchmarks.gpu_structure", "--json", *names]
+    output = subprocess.run(command, cwd=Path(__file__).parent.parent, stdout=subprocess.PIPE, check=True).stdout
+    rows = list(map(json.loads, output.splitlines()))
+    assert len(rows) == len(DTYPES) * len(names)
+    for row in rows:
+        assert row["generated"] and row["registers"] and not row["spilled_bytes"] and not row["is_serialized"], row
+        assert row["eggjit"]["kernels"] <= row["jax"]["kernels"], row
