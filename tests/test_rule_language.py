@@ -1,6 +1,8 @@
 """Each feature of the rule language, and each of its errors."""
 
+import gc
 import re
+import weakref
 from pathlib import Path
 
 import jax.numpy as jnp
@@ -9,6 +11,7 @@ import pytest
 
 import eggjit
 from eggjit.diagnostics import EggjitError
+from eggjit.egraph import saturate
 from eggjit.rules import load_rules
 from eggjit.rules.functions import FUNCTIONS
 
@@ -282,6 +285,15 @@ MANY = str([0] * 200)
 def test_a_guard_that_fails_as_it_runs_names_its_rule(guard, write):
     with pytest.raises(EggjitError, match=r"own.rules:1:6: error\[R020\]: `r` failed on f32\[8\]"):
         optimize("sin(x)", write(f"rule r (exact): sin(a) => a {guard}"))
+
+
+def test_an_ill_typed_right_side_keeps_no_egraph_alive(write):
+    rules = load_rules(write("rule r (exact): reduce_max(a, _) => a"))
+    found = saturate(program("reduce_max(m, (0,))"), rules, "exact")
+    graph, refusals = weakref.ref(found.graph), found.tallies["r"].refusals
+    del found
+    gc.collect()
+    assert refusals and graph() is None
 
 
 def test_a_rule_that_never_ends_spends_a_budget(write):

@@ -40,7 +40,7 @@ class Rule:
                     yield [self.result(tree, each | {ROOT: root}) for tree, root in zip(self.results, self.each(roots))]
                 except IllTyped as problem:
                     if failed is not None:
-                        failed.append(problem)
+                        failed.append(IllTyped(*problem.args))  # its traceback would keep the whole e-graph alive
         except (*MISTAKES, IllTyped) as problem:
             fix = "check what each function takes, in docs/rule-language.md"
             raise error("R020", f"`{self.name}` failed on {roots[0]}: {problem!s:.200}", fix, self.place) from problem
