@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
-from eggjit.ir import DTYPES, Type
+from eggjit.ir import DTYPES, Program, Type, evaluate
 from eggjit.ir.types import extremes, type_of, widened
 
 Array = np.ndarray
@@ -29,6 +29,10 @@ class Recipe(NamedTuple):
         rng = np.random.default_rng(self.seed)
         with np.errstate(all="ignore"):
             return [np.asarray(self.array(kind, rng)).astype(DTYPES[kind.dtype]) for kind in types]
+
+    def inputs(self, program: Program) -> list[Array]:
+        args = self.arrays(program.input_types)
+        return aligned(program, args, np.random.default_rng(self.seed)) if self.style == "aligned" else args
 
     def array(self, kind: Type, rng: Generator) -> Any:
         if kind.kind == "b":
@@ -92,6 +96,20 @@ def lopsided(_: Recipe, kind: Type, rng: Generator) -> Any:
     return rng.standard_normal(kind.shape) * rng.choice([scale, scale, 1 / scale, 1 / scale, 1])
 
 
+def aligned(program: Program, args: list[Array], rng: Generator) -> list[Array]:
+    """Sets each input that is added to a value, or taken from one, so that the two nearly cancel."""
+    free = {k for k, kind in enumerate(program.input_types) if kind.kind == "f"}
+    for node in [node for node in program.nodes if node.op in ("add", "sub")]:
+        for own, other in (node.args, node.args[::-1]):
+            if own in free and own != other:
+                (value,) = evaluate(Program(program.nodes[: max(other + 1, len(args))], (other,)), args)
+                noise = 1 + float(ml_dtypes.finfo(value.dtype).eps) * rng.integers(-2, 3, value.shape)
+                with np.errstate(all="ignore"):
+                    args[own] = np.asarray(widened(value) * noise * (1 if node.op == "sub" else -1), value.dtype)
+                free -= {own, other}
+    return args
+
+
 STYLES: dict[str, Callable[[Recipe, Type, Generator], Any]] = {
     "small": lambda _, kind, rng: rng.choice(SMALL, kind.shape),
     "ordinary": ordinary,
@@ -101,6 +119,7 @@ STYLES: dict[str, Callable[[Recipe, Type, Generator], Any]] = {
     "chosen": lambda recipe, kind, rng: rng.choice(recipe.numbers, kind.shape) * rng.choice([1, -1], kind.shape),
     "sprinkled": sprinkled,
     "cancelling": cancelling,
+    "aligned": ordinary,
     "spread": spread,
     "lopsided": lopsided,
     "large": lambda _, kind, rng: rng.standard_normal(kind.shape) * 200,

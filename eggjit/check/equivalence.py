@@ -28,7 +28,7 @@ def disagreement(program: Program, args: Sequence[Any], results: Sequence[Any], 
 
 
 def assert_equivalent(
-    f: Callable[..., Any], g: Callable[..., Any], *example_args: Any, numerics: str = "stable", trials: int = 20
+    f: Callable[..., Any], g: Callable[..., Any], *example_args: Any, numerics: str = "stable", trials: int = 24
 ) -> None:
     """Raises AssertionError unless `g` preserves of `f` what the class `numerics` must.
 
@@ -89,8 +89,12 @@ def cases(program: Program, other: Program, leaves: list[Any], styles: Sequence[
     elif may_hang(program, other) or not trials:
         raise ValueError("this comparison draws no inputs, so it needs arrays as examples, not ShapeDtypeStructs")
     for seed, style in zip(range(0 if may_hang(program, other) else trials), itertools.cycle(styles)):
-        drawn = iter(Recipe(style, (0.1, 1e4, 1 / 3, 1e-4), seed).arrays([t for t in types if t.kind != "?"]))
-        yield [x if t.kind == "?" else next(drawn) for x, t in zip(leaves, types)]
+        recipe = Recipe(style, (0.1, 1e4, 1 / 3, 1e-4), seed)
+        if all(t.kind != "?" for t in types):
+            yield recipe.inputs(program)
+        else:  # a PRNG key stays as it was given
+            drawn = iter(recipe.arrays([t for t in types if t.kind != "?"]))
+            yield [x if t.kind == "?" else next(drawn) for x, t in zip(leaves, types)]
 
 
 def listed(args: Sequence[Any]) -> str:

@@ -138,7 +138,7 @@ def counterexample(rule: Rule, drawn: Sequence[Instance], rng: Random) -> Counte
         for k, instance in enumerate(itertools.islice(turns, BATCH)):
             styles = TAME if rule.numerics == "fast" else list(STYLES)
             varied = Recipe(rng.choice(styles), recipe.numbers, rng.getrandbits(32)) if k else recipe
-            if mismatch(rule, instance, varied.arrays(instance.left.input_types)):
+            if mismatch(rule, instance, varied.inputs(instance.left)):
                 failures.append((instance, varied))
         return bool(failures)
 
@@ -154,7 +154,7 @@ def counterexample(rule: Rule, drawn: Sequence[Instance], rng: Random) -> Counte
     smaller = sorted((other for other in drawn if weight(other) < weight(instance)), key=weight)[:60]
     trials = ((other, recipe._replace(seed=seed)) for other in smaller for seed in range(8))
     for other, again in itertools.chain(trials, failures):
-        if mismatch(rule, other, args := again.arrays(other.left.input_types)):
+        if mismatch(rule, other, args := again.inputs(other.left)):
             return shrunk(rule, other, args)
     raise AssertionError("a failure did not repeat")
 

@@ -1,12 +1,13 @@
 """Hypothesis strategies for well-typed programs and hard inputs."""
 
 from collections.abc import Sequence
+from random import Random
 
 import numpy as np
 from hypothesis import strategies as st
 
 from eggjit.check.arrays import STYLES, TAME, Recipe
-from eggjit.check.growth import random_program
+from eggjit.check.growth import pruned, random_program
 from eggjit.check.signatures import Dice
 from eggjit.ir import Program, Type
 
@@ -18,8 +19,9 @@ def recipes(finite: bool = False) -> st.SearchStrategy[Recipe]:
 
 def inputs(taker: Program | Sequence[Type], finite: bool = False) -> st.SearchStrategy[list[np.ndarray]]:
     """Arrays for a program's inputs, or of these types. With `finite` they are of ordinary size."""
-    types = taker.input_types if isinstance(taker, Program) else taker
-    return recipes(finite).map(lambda recipe: recipe.arrays(types))
+    return recipes(finite).map(
+        lambda recipe: recipe.inputs(taker) if isinstance(taker, Program) else recipe.arrays(taker)
+    )
 
 
 @st.composite
@@ -32,4 +34,9 @@ def programs(
 ) -> Program:
     """Well-typed programs of about `max_ops` ops or fewer. Masks and indices may add bool and i32 to `dtypes`."""
     chosen = draw(st.lists(st.sampled_from(lengths), min_size=1, max_size=3))
-    return random_program(Dice(draw(st.randoms()), chosen, dtypes, max_rank), max_ops)
+    program = random_program(Dice(Random(draw(st.integers(0, 2**32))), chosen, dtypes, max_rank), max_ops)
+    # A seed cannot shrink. These draws can: toward an early value as the only output, and toward inputs for ops.
+    ops = range(len(program.input_types), len(program.nodes))
+    last = draw(st.integers(0, 8 * max_ops))
+    cuts = {k for k in ops if not draw(st.integers(0, 99))}
+    return pruned(program, ops[last : last + 1] or program.outputs, cuts)
