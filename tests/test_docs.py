@@ -12,6 +12,7 @@ from eggjit.targets import SHIPPED
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
+SHIPPED_OPS = [name for name, op in OPS.items() if not op.tags & {"dialect", "custom"}]
 page_id = lambda page: str(page.relative_to(ROOT))
 
 
@@ -43,7 +44,7 @@ def test_the_readme_lists_every_page():
     assert [page.name for page in PAGES[1:] if f"({page_id(page)})" not in readme] == []
 
 
-@pytest.mark.parametrize(("page", "names"), [("ir.md", [k for k in OPS if "dialect" not in OPS[k].tags]), ("targets.md", list(SHIPPED))])
+@pytest.mark.parametrize(("page", "names"), [("ir.md", SHIPPED_OPS), ("targets.md", list(SHIPPED))])
 def test_reference_is_complete(page, names):
     text = (ROOT / "docs" / page).read_text("utf-8")
     assert [name for name in names if not re.search(rf"`{name}[`(]", text)] == []

@@ -90,7 +90,7 @@ def test_collections_pytrees_and_nested_blocks():
     assert (outer, inner) == ({"k['a']": [1]}, {"k": [5]})
 
 
-@pytest.mark.parametrize("wrong", [[1, 2], 0.5, "text"])
+@pytest.mark.parametrize("wrong", [[1, 2], 0.5, "text", 2**40])
 def test_a_misfit_is_reported_and_leaves_later_calls_working(wrong):
     run = jax.jit(lambda k: T.checkpoint(k, "k"))
     with pytest.raises(EggjitError, match="'k' holds i32"), T.inject({"k": [wrong]}):
@@ -133,6 +133,20 @@ def test_a_factor_that_cannot_be_counted_is_refused():
     function = lambda x: lax.while_loop(lambda t: T.factor(t) or t < 3, lambda t: t + 1, x)
     with pytest.raises(EggjitError, match="cannot count it"):
         T.weighted(trace(function)(1.0))
+
+
+@pytest.mark.parametrize("varies", [True, False])
+@pytest.mark.parametrize("mark", [T.factor, lambda x: T.checkpoint(x, "k")])
+def test_a_pullback_runs_an_unused_marker_in_every_step_or_is_refused(mark, varies):
+    program = trace(lambda x: lax.map(lambda r: (mark((2 * r if varies else x[2]) ** 2), r * r)[1], x).sum())(X)
+    try:
+        pulled = T.pullback(program)
+    except EggjitError as refusal:  # as on JAX 0.10
+        assert not varies and "would run it only once" in str(refusal)
+        return
+    with T.collect() as seen:
+        _, weight = T.weighted(pulled)((X,), np.float32(1))
+    assert_allclose(np.prod(seen.get("k", weight)), 64, 1e-5)
 
 
 def test_a_bad_factor_fails_plain_compiled_and_weighted_runs():

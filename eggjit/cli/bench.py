@@ -27,7 +27,7 @@ def run(args: argparse.Namespace) -> int:
     from eggjit.timing import compare, load_compilers
 
     if not 0 < args.rounds <= MAX_ROUNDS:
-        raise error("C003", f"cannot time {args.rounds} rounds", f"give --rounds from 1 to {MAX_ROUNDS:,}")
+        raise error("L003", f"cannot time {args.rounds} rounds", f"give --rounds from 1 to {MAX_ROUNDS:,}")
     if inputs.names_function(args.source):
         function, arguments = inputs.load_function(args.source, args.types)
         types = tuple(map(inputs.parse_type, args.types))

@@ -18,8 +18,9 @@ from jax.interpreters import ad
 from eggjit.diagnostics import Diagnostic, EggjitError, error
 from eggjit.ir import DTYPES
 from eggjit.ir.types import type_of
-from eggjit.transforms.primitives import define_primitive, io_effects
+from eggjit.transforms.primitives import define_primitive, marker_effects
 
+EFFECTS = marker_effects(ordered=True)
 Collection = str | EllipsisType | None
 
 
@@ -98,8 +99,9 @@ def hit(x: np.ndarray, key: str, collection: str | None) -> np.ndarray:
 
 def replaced(x: np.ndarray, new: np.ndarray, key: str, problems: list[Diagnostic]) -> np.ndarray:
     """A misfit is reported when its block ends: an exception here would fail every later ordered call."""
-    order = "biufc"
-    if new.shape == x.shape and 0 <= order.find(type_of(new).kind.replace("u", "i")) <= order.find(type_of(x).kind):
+    given, wanted = type_of(new).kind, type_of(x).kind
+    fits = new.shape == x.shape and given in {"c": "biufc", "f": "biuf"}.get(wanted, "biu")
+    if fits and (wanted in "fc" or np.array_equal(new.astype(x.dtype), new)):
         return new.astype(x.dtype)
     message = f"the checkpoint {key!r} holds {type_of(x)}, and was given {type_of(new)}"
     problems.append(Diagnostic("M005", message, "inject one value for each hit, as `collect` lists them"))
@@ -130,5 +132,5 @@ def transposed(cotangent: Any, _: Any, **params: Any) -> list[Any]:
 
 
 checkpoint_p = define_primitive("eggjit_checkpoint", staged, batch_rule)
-checkpoint_p.def_effectful_abstract_eval(lambda x, **_: (x, io_effects(ordered=True)))
+checkpoint_p.def_effectful_abstract_eval(lambda x, **_: (x, EFFECTS))
 ad.deflinear2(checkpoint_p, transposed)

@@ -25,8 +25,6 @@ from eggjit.transforms.primitives import define_primitive
 
 Function = Callable[..., Any]
 
-defined: set[str] = set()
-
 
 def custom(function: Function | None = None, /, *, name: str | None = None) -> Any:
     """A decorator. The function takes arrays and gives one array, and has no effects."""
@@ -52,7 +50,6 @@ class CustomOp:
             flops=lambda types: estimate(self.body(tuple(types)), target).operations, tags="custom",
         )  # fmt: skip
         TRANSLATIONS[self.name] = lambda builder, args, _: builder.add(self.name, args), ""
-        defined.add(self.name)
 
     def __call__(self, *args: Any) -> Any:
         return self.call(*map(jnp.asarray, args))
@@ -129,6 +126,7 @@ def checked_name(name: str) -> str:
     if not (isinstance(name, str) and name.isascii() and name.isidentifier()) or keyword.iskeyword(name):
         raise error("M007", f"{name!r:.60} is no name for an op", 'give an identifier, as in custom(f, name="swish")')
     taken = OPS, FUNCTIONS, FACTS, TRANSLATIONS, RENAMED, CALLS, CONTROL, foreign.public(core.Primitive)
-    if name not in defined and any(name in names for names in taken):
+    is_redefinition = name in OPS and "custom" in OPS[name].tags
+    if not is_redefinition and any(name in names for names in taken):
         raise error("M007", f"the name `{name}` is taken", 'choose another, as in @custom(name="my_op")')
     return name

@@ -22,6 +22,6 @@ def define_primitive(name: str, staged: Callable[..., Any], batch_rule: Callable
     return primitive
 
 
-def io_effects(ordered: bool) -> Any:
-    """JAX neither drops nor merges an op with these, and refuses a transform that would run it too often."""
-    return jax.make_jaxpr(lambda: io_callback(lambda: None, None, ordered=ordered))().effects
+def marker_effects(ordered: bool) -> Any:
+    """JAX refuses to run an I/O effect too often, as under a batched branch, and never drops a debugging one."""
+    return jax.make_jaxpr(lambda: (io_callback(list, [], ordered=ordered), jax.debug.callback(list)))().effects

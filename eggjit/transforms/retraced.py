@@ -14,6 +14,8 @@ from eggjit.ir import Program, Type
 from eggjit.ir.foreign import abstract
 from eggjit.signature import flatten, is_static, origin_of, source_jaxpr, wide_enough, with_origin
 from eggjit.tracing import trace
+from eggjit.transforms.checkpoints import checkpoint_p
+from eggjit.transforms.weights import factor_p
 
 
 def batch(program: Program, size: int, in_axes: Any = 0) -> Program:
@@ -60,7 +62,23 @@ def pullback(program: Program) -> Program:
         _, backward, results = jax.vjp(function, *floats, has_aux=True)
         return nested_results(program, results), tangent_like(primals, backward(leaves[count:]))
 
+    def forward(*leaves: Any) -> Any:
+        function, floats = on_floats(program, leaves)
+        return jax.vjp(function, *floats, has_aux=True)[2]
+
+    if (runs := marker_runs(program)) and runs > marker_runs(retrace(program, forward, (primals, {}))):
+        message = "a checkpoint or factor is the same in each step of a scan, so a pullback would run it only once"
+        raise error("M002", message, "move it out of the loop")
     return retrace(program, pulled, ((primals, tangent_like(results_of(program))), {}))
+
+
+def marker_runs(program: Program) -> int:
+    """Checkpoints and factors, once for each step of a scan. JAX 0.10's pullback hoists them if they do not vary."""
+    runs = 0
+    for node in map(program.nodes.__getitem__, program.effects):
+        runs += node.op == "primitive" and node.attrs[0] in (checkpoint_p.name, factor_p.name)
+        runs += sum(map(marker_runs, node.bodies)) * (node.attrs[3] if node.op == "scan" else 1)
+    return runs
 
 
 def dce(program: Program, used: Any = True) -> Program:

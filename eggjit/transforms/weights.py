@@ -16,8 +16,9 @@ from eggjit.ir.foreign import abstract
 from eggjit.ir.types import enough_bits
 from eggjit.signature import equations, ops_as_origin, origin_of, source_jaxpr, with_origin
 from eggjit.tracing import trace
-from eggjit.transforms.primitives import define_primitive, io_effects
+from eggjit.transforms.primitives import define_primitive, marker_effects
 
+EFFECTS = marker_effects(ordered=False)
 NOT_DIFFERENTIABLE = "a weighted program cannot be differentiated", "apply `weighted` last"
 
 
@@ -45,7 +46,7 @@ def staged(weight: Any) -> list[Any]:
 factor_p: Any = define_primitive("eggjit_factor", staged, lambda args, _: (factor_p.bind(*args), []), many=True)
 ad.primitive_jvps[factor_p] = lambda primals, _: (factor_p.bind(*primals), [])
 factor_p.def_impl(check_on_host)
-factor_p.def_effectful_abstract_eval(lambda _: ([], io_effects(ordered=False)))
+factor_p.def_effectful_abstract_eval(lambda _: ([], EFFECTS))
 
 
 def weighted(program: Program) -> Program:
