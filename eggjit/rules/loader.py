@@ -32,12 +32,17 @@ MAX_PROBLEMS = 100
 
 NAME = r"[A-Za-z_]\w*"
 NAMES = rf"{NAME}(?:\s*,\s*{NAME})*"
+CHOICE = rf"{NAME}(?:\s*\|\s*{NAME})*"
+COST = r"(?=[0.]*[1-9])\d{1,9}(?:\.\d{1,3})?"  # above zero
 # keyword: what follows it, and an example
 STATEMENTS = {
     "rule": (rf"({NAME})\s*\(\s*({NAMES})\s*\)\s*:", "rule double_negation (exact): -(-x) => x"),
     "fact": (rf"({NAME})\s*:", "fact exp_is_positive: exp(x) => bounds(0, inf)"),
-    "place": (rf"({NAME})\s*\(\s*({NAME})\s*->\s*({NAME})\s*\)\s*:", "place adds (registers -> registers): x + y"),
-    "move": (rf"({NAME})\s*->\s*({NAME})\s*$", "move main -> registers"),
+    "place": (
+        rf"({NAME})\s*\(\s*({CHOICE}(?:\s*,\s*{CHOICE})*)\s*->\s*({CHOICE})\s*\)\s*:",
+        "place adds (registers -> registers): x + y",
+    ),
+    "move": (rf"({NAME})\s*->\s*({NAME})(?:\s+cost\s+({COST}))?\s*$", "move main -> registers cost 4"),
     "family": (rf"({NAME})\s*=\s*({NAMES})\s*$", "family wave = sin, cos"),
     "op": (rf"({NAME})\s*\(\s*({NAMES})\s*\)\s*=", "op softplus(x) = log1p(exp(x))"),
     "stages": (rf"({NAMES})\s*$", "stages simplify, explore"),
@@ -95,7 +100,7 @@ class Loader:
         self.places: dict[str, Place] = {}  # of each rule, by name
         self.families: dict[str, tuple[str, ...]] = {}
         self.definitions: dict[str, Definition] = {}
-        self.moves: list[tuple[str, str]] = []
+        self.moves: dict[tuple[str, str], float] = {}  # and their costs
         self.disabled: dict[str, Place] = {}
         self.stage_uses: dict[str, Place] = {}
         self.stages: list[str] = []
@@ -139,7 +144,7 @@ class Loader:
             case "family" | "op":
                 self.declare(s, keyword, head, words)
             case "move":
-                self.moves.append((head[1], head[2]))
+                self.moves[head[1], head[2]] = float(head[3] or 1)
             case "stages":
                 self.stages = words
             case "stage":
@@ -233,7 +238,8 @@ class Loader:
         if self.problems:
             raise EggjitError(*self.problems)
         digest = hashlib.sha256(repr([file.text for file in self.files]).encode()).hexdigest()
-        return RuleSet(tuple(self.rules), tuple(self.stages), tuple(self.moves), frozenset(self.disabled), digest)
+        moves = tuple(self.moves), tuple(self.moves.values())
+        return RuleSet(tuple(self.rules), tuple(self.stages), *moves, frozenset(self.disabled), digest)
 
 
 def claims(s: Statement, tree: ast.expr) -> list[tuple[str, list[ast.expr]]]:

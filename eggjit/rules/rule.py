@@ -30,7 +30,7 @@ class Rule:
     numerics: str = "exact"
     replaces: bool = False
     stages: tuple[str, ...] = ()  # none means all
-    subject: tuple[str, ...] = ()  # a fact's name; or a placement's spaces, for operands and for the result
+    subject: tuple[str, ...] = ()  # a fact's name; or the text on each side of a placement's arrow
 
     def outcomes(self, bound: Bindings, roots: list[Term], failed: list[Any] | None = None) -> Iterator[list[Any]]:
         """The results for each way to meet the guards. A guard that fails, or an IllTyped, is appended to `failed`."""
@@ -63,6 +63,7 @@ class RuleSet:
     rules: tuple[Rule, ...]  # in order of priority: the last file's come first
     stages: tuple[str, ...]
     moves: tuple[tuple[str, str], ...]
+    move_costs: tuple[float, ...]  # for a byte
     disabled: frozenset[str]
     digest: str  # of every file's text
 

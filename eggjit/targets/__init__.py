@@ -2,8 +2,10 @@
 
 import dataclasses
 import tomllib
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import lru_cache
+from importlib import metadata
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,6 +20,9 @@ class Space(NamedTuple):
     name: str
     bytes: float  # for each core
     bandwidth: float  # bytes a second, for all cores together
+    unit: str = ""  # the execution unit that it belongs to
+    align: int = 1  # bytes
+    granule: int = 1  # each side of a tile here is a multiple of this
 
 
 @dataclass(frozen=True)
@@ -33,6 +38,11 @@ class Target:
     half_matmul_rate: float  # the same for 16-bit floats
     xla_fuses_reductions: bool  # whether XLA computes a reduction's operand without storing it
     spaces: tuple[Space, ...]  # main memory first, then from far to near
+    back_end: str = "auto"  # a registered name; or the platform's own; or "none", to plan and emit no code
+
+    @property
+    def only_plans(self) -> bool:
+        return self.back_end == "none"
 
     def space(self, name: str) -> Space | None:
         return next((space for space in self.spaces if space.name == name), None)
@@ -49,11 +59,15 @@ def target_at_hand(platform: str | None = None) -> str:
 
 
 def load_target(target: "str | Path | Target") -> Target:
-    """A shipped profile by name, or a TOML file."""
+    """A shipped or registered profile by name, or a TOML file."""
     if isinstance(target, Target):
         return target
     if target not in SHIPPED and Path(target).suffix != ".toml":
-        fix = suggest(str(target), SHIPPED, f"name one of {', '.join(SHIPPED)}, or a .toml file")
+        registered = {entry.name: entry for entry in metadata.entry_points(group="eggjit.targets")}
+        if target in registered:
+            return dataclasses.replace(load_target(registered[str(target)].load()), name=str(target))
+        names = [*SHIPPED, *registered]
+        fix = suggest(str(target), names, f"name one of {', '.join(names)}, or a .toml file")
         raise error("T001", f"there is no target `{target}`", fix)
     path = SHIPPED.get(str(target), Path(target))
     return parse_target(read_text(path), path)
@@ -67,20 +81,25 @@ def parse_target(text: str, path: Path) -> Target:
     except (tomllib.TOMLDecodeError, RecursionError) as problem:
         raise refuse(f"this is not TOML: {problem}") from None
 
-    def checked(found: Any, fields: dict[str, Any], where: str) -> dict[str, Any]:
-        if not isinstance(found, dict) or found.keys() != fields.keys():
-            raise refuse(f"{where} needs exactly the keys {', '.join(fields)}")
-        for key, kind in fields.items():
-            value = found[key]
-            if not (
-                type(value) in (int, float) and value > 0 if kind is float else type(value) is kind and value != {}
-            ):
-                raise refuse(f"`{key}` must be a {'positive number' if kind is float else kind.__name__}")
+    def checked(found: Any, fields: dict[str, Any], optional: Collection[str], where: str) -> dict[str, Any]:
+        if not isinstance(found, dict) or not fields.keys() - optional <= found.keys() <= fields.keys():
+            needed = ", ".join(key for key in fields if key not in optional)
+            raise refuse(f"{where} needs exactly the keys {needed}, and may have {', '.join(optional)}")
+        for key, value in found.items():
+            kinds, is_number = {float: (int, float)}.get(fields[key], (fields[key],)), fields[key] in (int, float)
+            if type(value) not in kinds or value == {} or (is_number and not value > 0):
+                name = {float: "positive number", int: "positive integer"}.get(fields[key], fields[key].__name__)
+                raise refuse(f"`{key}` must be a {name}")
         return found
 
     fields = {field.name: field.type for field in dataclasses.fields(Target)[1:]} | {"spaces": dict}
-    table = checked(table, fields, "a profile")
-    limits = dict(bytes=float, bandwidth=float)
-    spaces = tuple(Space(name, **checked(row, limits, f"[spaces.{name}]")) for name, row in table["spaces"].items())
+    table = checked(table, fields, ["back_end"], "a profile")
+    limits = dict(list(Space.__annotations__.items())[1:])
+    spaces = tuple(
+        Space(name, **checked(row, limits, Space._field_defaults, f"[spaces.{name}]"))
+        for name, row in table["spaces"].items()
+    )
+    if not (table["platform"].isidentifier() and table.get("back_end", "auto").isidentifier()):
+        raise refuse("`platform` and `back_end` must be names")
     beside = path.parent / table["rules"]
     return Target(path.stem, **table | {"spaces": spaces, "rules": str(beside) if beside.is_file() else table["rules"]})
