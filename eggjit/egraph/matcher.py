@@ -1,7 +1,7 @@
 """egglog's side of the e-graph: equality, congruence and the search for matches.
 
-A node is a row of `node` and one row of `operand` for each operand, because rows load a hundred times faster than
-terms. Each left-hand side becomes a query that records the nodes of every match.
+Nodes are rows of a few relations, because rows load a hundred times faster than terms. Each left-hand side becomes a
+query that records the nodes of every match. Queries hold no variables for positions, which egglog joins on badly.
 """
 
 import ast
@@ -22,22 +22,26 @@ PRELUDE = """
 (sort Value)
 (constructor value (i64) Value)           ; of the node with this number
 (relation node (i64 String i64 Value))    ; number, op, count of operands, value
-(relation operand (i64 i64 Value))        ; node, position, value
+(relation operand (i64 Value))            ; a node, and any of its operands
+(relation both (i64 Value Value))         ; a node with two operands, in each order that it allows
+(relation early-both (i64 Value Value))   ; the same, if it is among the first users of both
 (relation rank (Value i64))
-(relation early (i64))                    ; a node that is among the first users of each operand
-(relation small (i64 i64))                ; a constant, and whether it is 0 or 1
+(relation small (i64 i64))                ; a constant that is 0 or 1
 (relation family (String String))
 (function first (Value) i64 :merge (min old new))
 (relation merged (i64 i64))               ; a node, and the first node with its value
 (relation new-node (i64 String i64 i64))
-(relation new-operand (i64 i64 i64))
+(relation new-operand (i64 i64))
+(relation new-both (i64 i64 i64 i64))
 (relation new-union (i64 i64))
 (ruleset load)
 (ruleset report)
 (ruleset clear)
 (rule ((new-node n op count axes))
       ((node n op count (value n)) (rank (value n) axes) (set (first (value n)) n)) :ruleset load)
-(rule ((new-operand n k x)) ((operand n k (value x))) :ruleset load)
+(rule ((new-operand n x)) ((operand n (value x))) :ruleset load)
+(rule ((new-both n x y early)) ((both n (value x) (value y))) :ruleset load)
+(rule ((new-both n x y 1)) ((early-both n (value x) (value y))) :ruleset load)
 (rule ((new-union x y)) ((union (value x) (value y))) :ruleset load)
 (rule ((node n op count v) (= m (first v)) (!= n m)) ((merged n m)) :ruleset report)
 (rule ((merged n m)) ((delete (merged n m))) :ruleset clear)
@@ -80,7 +84,7 @@ def required_ranks(rule: Rule) -> dict[str, int]:
 
 
 def query(rule: Rule, number: int, ruleset: str) -> str:
-    """Attributes, most guards and the order of operands that permute are left to the binder."""
+    """Attributes, most guards and the exact positions of operands are left to the binder."""
     nodes, atoms = {pattern: f"n{k}" for k, pattern in enumerate(calls(rule))}, []
     named = [name for top in rule.patterns for pattern in top.walk() for name in pattern.names]
     ranks = required_ranks(rule)
@@ -91,15 +95,15 @@ def query(rule: Rule, number: int, ruleset: str) -> str:
         atoms += [f'(family "{" ".join(pattern.ops)}" {op})'] * (len(pattern.ops) > 1)
         if pattern.form == "literal" and pattern.attrs and pattern.attrs[0] in (0, 1):
             atoms.append(f"(small {n} {int(pattern.attrs[0])})")
-        permutes = any(OPS[op].permute for op in pattern.ops)
         is_needed = lambda p: p.ops or (value(p)[0] == "?" and (named.count(p.names[0]) > 1 or p.names[0] in ranks))
-        positions = {f"at{n}-{k}" if permutes else k: p for k, p in enumerate(pattern.operands) if is_needed(p)}
-        atoms += [f"(operand {n} {position} {value(operand)})" for position, operand in positions.items()]
-        atoms += [f"(!= {a} {b})" for a, b in itertools.combinations(positions, 2) if permutes]
+        needed = [value(operand) if is_needed(operand) else None for operand in pattern.operands]
+        if len(needed) == 2 and not pattern.rest and any(needed):
+            table = "early-both" if pattern in rule.patterns and len(rule.patterns) > 1 else "both"
+            atoms.append(f"({table} {n} {needed[0] or f'left{n}'} {needed[1] or f'right{n}'})")
+        else:
+            atoms += [f"(operand {n} {operand})" for operand in filter(None, needed)]
     firsts = {p.names[0] for top in rule.patterns for p in top.walk() if value(p)[0] == "?"}
     atoms += [f"(rank ?{name} {rank})" for name, rank in ranks.items() if name in firsts]
-    atoms += [f"(early {nodes[top]})" for top in rule.patterns if len(rule.patterns) > 1]
-    atoms += [f"(!= {nodes[a]} {nodes[b]})" for a, b in itertools.combinations(rule.patterns, 2)]
     found = f"(match{len(nodes)} {number} {' '.join(nodes.values())})"
     return f"; {rule.name}\n(rule ({' '.join(atoms)})\n      ({found}) :ruleset {ruleset})"
 
@@ -156,11 +160,13 @@ class Matcher:
             return
         self.ops.add(op)
         self.users.update(operands)
-        if operands and max(map(self.users.__getitem__, operands)) <= MAX_SIBLINGS:
-            self.rows.setdefault("early", []).append(str(number))
+        if len(operands) == 2:
+            is_early = max(map(self.users.__getitem__, operands)) <= MAX_SIBLINGS
+            orders = [operands, operands[::-1]][: 2 if OPS[op].permute else 1]
+            self.rows.setdefault("new-both", []).extend(f"{number}\t{x}\t{y}\t{is_early:d}" for x, y in orders)
         if op == "full" and head[1][0] in (0, 1):
             self.rows.setdefault("small", []).append(f"{number}\t{int(head[1][0] == 1)}")
-        self.rows.setdefault("new-operand", []).extend(f"{number}\t{k}\t{x}" for k, x in enumerate(operands))
+        self.rows.setdefault("new-operand", []).extend(f"{number}\t{x}" for x in operands)
         if 0 < len(operands) <= MAX_CONGRUENT_OPERANDS:
             if (relation := f"new-call{len(operands)}") not in self.rows:
                 self.commands.append(self.once(call_declarations(len(operands))))

@@ -72,7 +72,7 @@ class Run:
         graph.settle()
         graph.recount()
         for _ in range(self.budget.rounds):
-            found = set(map(tuple, graph.matcher.matches(stage))) - self.seen
+            found = set(filter(self.has_distinct_tops, map(tuple, graph.matcher.matches(stage)))) - self.seen
             self.seen |= found
             queue, self.waiting, has_changed = sorted([*found, *self.waiting]), [], False
             for row in queue:
@@ -93,6 +93,10 @@ class Run:
             if not has_changed:
                 return
         self.stops[f"rounds in {stage}"] = None
+
+    def has_distinct_tops(self, row: tuple[int, ...]) -> bool:
+        tops = self.tops[row[0]]
+        return len(tops) == 1 or len({row[1 + k] for k in tops}) == len(tops)
 
     def apply(self, number: int, nodes: tuple[int, ...]) -> bool:
         graph, rule, start = self.graph, self.rules[number], time.perf_counter()
