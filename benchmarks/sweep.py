@@ -56,8 +56,9 @@ Z = (A + 1j * B).astype(np.complex64)
 # Arrays are traced, and the rest is static.
 ARGUMENTS: list[tuple[Any, ...]] = [
     (SIGNED,), (A, B), (A, B, C), (A > 0.5, B, C), (I,), (I, J), (I > 2,), (A[0],), (A[0], B[0]), (A[0], B[0], C[0]),
-    (I[0],), (A, I), (A, I[0]), (Z,), (A, 2), (A, 1), (I, 6), (A[0], 2), (A, (1,)), (I > 2, (1,)), (A, (1, 0)), (A, (4, 9)),
-    (A, 0, 1), (A, np.int32), (A, 0, np.int32), (A, I, 1), (A, 1, 4), (A, B, 2, 0), (A, I[0], B), ([A, B],), ([A, B], 0),
+    (I[0],), (A, I), (A, I[0]), (Z,), (A, 2), (A, 1), (I, 6), (A[0], 2), (A, (1,)), (I > 2, (1,)), (A, (1, 0)),
+    (A, (4, 9)), (A, 0, 1), (A, np.int32), (A, 0, np.int32), (A, I, 1), (A, 1, 4), (A, B, 2, 0), (A, I[0], B),
+    ([A, B],), ([A, B], 0), (A, 2, 3, 1), (A, np.float32(0), ((1, 2, 0), (0, 1, 0))), (A, (2, 6, 6), (1, 2)),
     (A, B, C, A), (A, B, C, A, B), (A, (1, 2), (3, 4)), (A, B[:2], (1, 0)), (A[None], B[None], C[None]),
     (A[None, None], B[None, None], (1, 1), "SAME"), (A[0], B[0], SPD), ("ij,kj->ik", A, B), (6,), ((2, 3), 1.5),
     (A[:, :3], B[:, :3]),
@@ -106,7 +107,7 @@ def disagreement(function: Callable[..., Any], args: list[Any], kernels: str) ->
 
 
 class Counting(Importer):
-    seen, known = Counter[str](), Counter[str]()
+    seen, understood = Counter[str](), Counter[str]()
 
     def equation(self, eqn: Any, args: list[int]) -> list[int]:
         self.seen[eqn.primitive.name] += 1
@@ -114,20 +115,20 @@ class Counting(Importer):
 
     def modelled(self, eqn: Any, args: list[int], types: Any) -> list[int]:
         results = super().modelled(eqn, args, types)
-        self.known[eqn.primitive.name] += 1
+        self.understood[eqn.primitive.name] += 1
         return results
 
 
 def count(function: Callable[..., Any], *args: Any) -> bool:
     """Adds to the counts, and says whether every equation was modelled."""
-    before = (Counting.seen - Counting.known).total()
+    before = (Counting.seen - Counting.understood).total()
     Counting("cpu", compat.current_context(), Surroundings("")).program(jax.make_jaxpr(function)(*args))
-    return (Counting.seen - Counting.known).total() == before
+    return (Counting.seen - Counting.understood).total() == before
 
 
 def summary() -> str:
     total = sum(n for name, n in Counting.seen.items() if name not in CALLS | CONTROL)
-    passed = Counting.seen - Counting.known
+    passed = Counting.seen - Counting.understood
     commonest = ", ".join(f"{name} {n}" for name, n in passed.most_common(12))
     return f"{1 - passed.total() / total:.1%} of {total:,} equations are modelled. Most passed through: {commonest}"
 
@@ -136,11 +137,14 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("only", nargs="*", help="parts of names")
     parser.add_argument("--kernels", nargs="*", default=["auto", "always"])
+    parser.add_argument("--verbose", action="store_true", help="name each function")
     options, tally = parser.parse_args(), Counter[str]()
     warnings.simplefilter("ignore")
     for name, function in functions():
         if options.only and not any(part in name for part in options.only):
             continue
+        if options.verbose:
+            print(name, flush=True)
         if not (case := applied(name, function)):
             tally["without fit arguments"] += 1
             continue

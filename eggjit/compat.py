@@ -1,6 +1,7 @@
 """Every private JAX name that eggjit uses, and every difference between JAX 0.10, 0.11 and 0.12."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache, lru_cache
 from types import ModuleType
 from typing import Any
@@ -83,6 +84,19 @@ def is_plain(aval: Any) -> bool:
 
 def plain(aval: Any) -> Any:
     return jax.core.ShapedArray(aval.shape, aval.dtype) if isinstance(aval, jax.core.ShapedArray) else aval
+
+
+@contextlib.contextmanager
+def plain_settings() -> Iterator[None]:
+    """A Program's types name no mesh, and the checks that a user has asked for are for the user's own code."""
+    with (
+        jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())),
+        jax.numpy_rank_promotion("allow"),
+        jax.numpy_dtype_promotion("standard"),
+        jax.disable_jit(False),
+        source_info_util.reset_name_stack(),
+    ):
+        yield
 
 
 def name_of(function: Any) -> str:

@@ -9,6 +9,7 @@ import platform
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -51,8 +52,12 @@ def optimize(
 
 
 def optimize_with(program: Program, options: Options) -> Result:
+    from eggjit.tags import tagged
+
     job = job_for(options)
-    return Result(replace(run_remembered(program, job), origin=program.origin), job.report)
+    program = replace(run_remembered(program, job), origin=program.origin)
+    job.report.tags = tagged(program)
+    return Result(program, job.report)
 
 
 def job_for(options: Options) -> "Job":
@@ -67,8 +72,10 @@ def job_for(options: Options) -> "Job":
 def stages(options: Options) -> tuple[Steps, Steps, Steps]:
     """The passes before the cache, those whose result it holds, and those after it."""
     from eggjit.passes import PASSES
+    from eggjit.tuning import tune
 
-    names, runs = [LOOKUP, *PASSES, STORE], dict(PASSES)
+    runs = PASSES | {"tune": tune}
+    names = [LOOKUP, *runs, STORE]
     for name, run, before, _ in options.passes:
         if name in (LOOKUP, STORE):
             raise error("O002", f"`{name}` is a place in the order, and not a pass", "choose another name")
@@ -77,7 +84,7 @@ def stages(options: Options) -> tuple[Steps, Steps, Steps]:
             raise error("O002", f"there is no pass `{before}` for `{name}` to go before", fix)
         if name not in names:
             names.insert(names.index(before) if before else len(names), name)
-        runs[name] = run
+        runs[name] = partial(run_checked, run)
     first, last = names.index(LOOKUP), names.index(STORE)
     steps = lambda chosen: {name: runs[name] for name in chosen}
     return steps(names[:first]), steps(names[first + 1 : last]), steps(names[last + 1 :])
@@ -111,17 +118,30 @@ def run_steps(program: Program, job: "Job", steps: Steps) -> Program:
     from eggjit.report import Timing
 
     for name, run in steps.items():
-        start, types = time.perf_counter(), (program.input_types, program.output_types)
+        start = time.perf_counter()
         try:
             program = run(program, job)
         except Exception as problem:
             problem.add_note(f"in eggjit's pass `{name}`")
             raise
-        if not isinstance(program, Program) or (program.input_types, program.output_types) != types:
-            message = f"the pass `{name}` did not give a program with the types of the one that it took"
-            raise error("O003", message, "return a Program with the same inputs and outputs")
         job.report.passes.append(Timing(name, (time.perf_counter() - start) * 1e3))
     return program
+
+
+def run_checked(run: Callable[[Program, Any], Program], program: Program, job: "Job") -> Program:
+    from eggjit.validation import validate
+
+    result = run(program, job)
+    if isinstance(result, Program):
+        validate(result, strict=True)
+    if not isinstance(result, Program) or signature(result) != signature(program):
+        message = "a pass did not give a program with the types of the one that it took"
+        raise error("O003", message, "return a Program with the same inputs and outputs")
+    return result
+
+
+def signature(program: Program) -> tuple[Any, Any]:
+    return program.input_types, program.output_types
 
 
 def improved(program: Program, options: Options, device: str = "") -> Program | None:
@@ -131,7 +151,7 @@ def improved(program: Program, options: Options, device: str = "") -> Program | 
     if key and (entry := cache.load(key)) is not None:
         try:
             found = storage.decoded(entry["program"])
-            if found is None or (found.input_types, found.output_types) == (program.input_types, program.output_types):
+            if found is None or signature(found) == signature(program):
                 log_notes(entry["notes"])
                 return found
         except (IllTyped, LookupError, TypeError, ValueError, AttributeError) as problem:

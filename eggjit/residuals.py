@@ -24,11 +24,17 @@ CALLS = frozenset({"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "
 
 def is_kept(primitive: Any, *avals: Any, **params: Any) -> bool:
     """A maximum is never kept: it must come from the same rounding as the values that are compared with it."""
+    if primitive.name in CALLS:
+        return any(keeps(eqn) for body in core.jaxprs_in_params(params) for eqn in body.eqns)
     if primitive.name != "dot_general":
         return primitive.name not in CHEAP
     (summed, _), (batch, _) = params["dimension_numbers"]
     depth, count = (math.prod(avals[0].shape[axis] for axis in axes) for axes in (summed, batch))
     return bool(min(aval.size for aval in avals) < WIDENING * depth * depth * count)
+
+
+def keeps(eqn: Any) -> bool:
+    return is_kept(eqn.primitive, *(atom.aval for atom in eqn.invars), **eqn.params)
 
 
 def equations(closed: Any) -> Iterator[Any]:
@@ -53,7 +59,7 @@ def are_wide(closed: Any) -> bool:
         if "remat" in eqn.primitive.name:  # the author has already chosen what to store
             return False
         if eqn.primitive.name not in CALLS:
-            (kept if is_kept(eqn.primitive, *(v.aval for v in eqn.invars), **eqn.params) else cheap).extend(eqn.outvars)
+            (kept if keeps(eqn) else cheap).extend(eqn.outvars)
     widest = max(map(size, cheap), default=0)
     return widest >= max(MIN_ELEMENTS, WIDENING * max(map(size, kept), default=0))
 

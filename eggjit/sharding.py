@@ -116,7 +116,8 @@ def kernel_call(body: Program, devices: Sequence[Any], lower_region: Callable[..
 
         def on_shards(*blocks: Any) -> tuple[Any, ...]:
             run = lambda *xs: run_block(steps, outputs, split, mesh, (xs[uses.index(use)] for use in uses))
-            jaxpr = jax.make_jaxpr(run)(*blocks)
+            with compat.plain_settings():
+                jaxpr = jax.make_jaxpr(run)(*(compat.plain(jax.typeof(block)) for block in blocks))
             return tuple(compat.bind_lowering(partial(lower_region, jaxpr), blocks, jaxpr.out_avals))
 
         return mesh, on_shards, placed(results), placed(inputs)

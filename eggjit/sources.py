@@ -14,7 +14,7 @@ from typing import Any
 from jax.extend import source_info_util
 
 from eggjit.importer import Importer, Path
-from eggjit.ir import Node, Program
+from eggjit.ir import OPS, Node, Program
 
 
 def places(nodes: Sequence[Node], outputs: Sequence[int]) -> list[tuple[int, int]]:
@@ -41,7 +41,8 @@ def attributed(program: Program, importer: Importer) -> Callable[[int], Any]:
     candidates: dict[Any, list[Path]] = defaultdict(list)
     for k, place in enumerate(places(importer.nodes, importer.outputs)):
         if k in importer.paths and importer.nodes[k].op != "input":
-            for key in enumerate(keys(importer.nodes[k], place)):
+            is_rewritten = "structural" not in OPS[importer.nodes[k].op].tags  # no other op can come from those
+            for key in enumerate(keys(importer.nodes[k], place)[: None if is_rewritten else 2]):
                 candidates[key].append(importer.paths[k])
     own, shared = places(program.nodes, program.outputs), dict[Any, Any]()
 

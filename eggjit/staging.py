@@ -1,10 +1,9 @@
 """Optimizes a tagged `jax.jit` call while JAX lowers it, when the platform and the devices are known."""
 
-import contextlib
 import logging
 import os
 import platform as machine
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -14,8 +13,8 @@ from jax.extend import source_info_util
 
 import eggjit.lower  # noqa: F401 - fills the table of back ends
 from eggjit import compat, sharding, sources
-from eggjit.importer import OPAQUE, Importer, Surroundings, Unstatable
-from eggjit.ir import Node, Program, foreign, lower
+from eggjit.importer import Importer, Surroundings, Unstatable
+from eggjit.ir import OPS, Node, Program, foreign, lower
 from eggjit.ir.program import map_bodies, without_kernels
 from eggjit.options import Options
 from eggjit.pipeline import improved
@@ -32,7 +31,7 @@ def lower_optimized(jaxpr: Any, tag: str, options: Options, context: Any, *args:
     jaxpr, platforms = with_regions(jaxpr, lower_region), compat.platforms(context)
     outside = Surroundings(tag)
     try:
-        with plain_settings():
+        with compat.plain_settings():
             importer = Importer(platforms[0] if len(platforms) == 1 else None, compat.current_context(), outside)
             program = importer.program(jaxpr)
     except Unstatable as kind:
@@ -43,7 +42,7 @@ def lower_optimized(jaxpr: Any, tag: str, options: Options, context: Any, *args:
     settings = options._replace(target=target, kernels=options.kernels if devices else "never")
     if devices and jax.process_count() > 1:  # every process must compile the same program
         settings = settings._replace(tune=False)
-    with plain_settings():
+    with compat.plain_settings():
         optimized = improved(program, settings, devices[0].device_kind if devices else "")
     if optimized is None:
         return compat.lower_jaxpr(context, jaxpr, args)
@@ -52,26 +51,13 @@ def lower_optimized(jaxpr: Any, tag: str, options: Options, context: Any, *args:
         bodies = [node.attrs[0] for node in optimized.walk() if node.op == "kernel"]
         optimized = without_kernels(optimized, set(filter(sharding.can_split, bodies)))
         calls["kernel"] = lambda node: sharding.kernel_call(node.attrs[0], devices, lower_region)
-    around, resolved = sources.attributed(optimized, importer), with_calls(optimized, calls)
+    resolved = with_sources(with_calls(optimized, calls), sources.attributed(optimized, importer))
     avals = [*context.avals_in, *(aval for _, aval in outside.captured)]
     constants = [compat.lower_constant(context, *pair) for pair in outside.captured]
-    with plain_settings():
+    with compat.plain_settings():
         run = lambda *xs: lower(resolved, xs)
         results = compat.lower_function(context, run, list(map(compat.plain, avals)), [*args, *constants])
     return [compat.as_typed(context, value, aval) for value, aval in zip(results, context.avals_out)]
-
-
-@contextlib.contextmanager
-def plain_settings() -> Iterator[None]:
-    """A Program's types name no mesh, and the checks that a user has asked for are for the user's own code."""
-    with (
-        jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())),
-        jax.numpy_rank_promotion("allow"),
-        jax.numpy_dtype_promotion("standard"),
-        jax.disable_jit(False),
-        source_info_util.reset_name_stack(),
-    ):
-        yield
 
 
 def devices_for_kernels(context: Any) -> list[Any]:
@@ -91,7 +77,7 @@ def devices_for_kernels(context: Any) -> list[Any]:
 
 
 def opaque_call(outside: Surroundings, node: Node) -> Callable[..., Any] | None:
-    if node.attrs[0] != OPAQUE:
+    if node.attrs[0] != foreign.OPAQUE:
         return None
     path = outside.opaque[dict(node.attrs[1])["number"]]
     eqn = path[-1]
@@ -109,7 +95,26 @@ def with_calls(program: Program, calls: dict[str, Callable[[Node], Any]]) -> Pro
 
     def changed(node: Node) -> Node:
         call = calls[node.op](node) if node.op in calls else None
-        return Node("primitive", node.args, (foreign.host(call), (), True, node.type), node.type) if call else node
+        return calling(node, call) if call else node
 
     inner = map_bodies(program, lambda body: with_calls(body, calls))
     return replace(inner, nodes=tuple(map(changed, inner.nodes)))
+
+
+def calling(node: Node, call: Callable[..., Any]) -> Node:
+    return Node("primitive", node.args, (foreign.host(call), (), True, node.type), node.type)
+
+
+def with_sources(program: Program, around: Callable[[int], Any]) -> Program:
+    """The program, with the node at each position `k` lowered in the context `around(k)`."""
+
+    def lower_node(k: int, *xs: Any) -> Any:
+        with around(k):
+            return OPS[program.nodes[k].op].lower(list(xs), *program.nodes[k].attrs)
+
+    def is_whole(node: Node) -> bool:  # a product of converted operands is lowered with them, as one op
+        return node.op != "einsum" or any(program.nodes[k].op != "convert" for k in node.args)
+
+    has_source = lambda node: node.op not in ("input", "item", "convert") and is_whole(node)
+    nodes = (calling(n, partial(lower_node, k)) if has_source(n) else n for k, n in enumerate(program.nodes))
+    return replace(program, nodes=tuple(nodes))

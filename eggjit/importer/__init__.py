@@ -28,7 +28,6 @@ CALLS = {
 }
 # Their jaxpr parameters are small scalar functions, which the text form can hold.
 WITH_SCALAR_BODIES = ("scatter", "reduce", "select_and_scatter")
-OPAQUE = "opaque"  # the name of a `primitive` that stands for one of the surroundings' equations
 
 Path = tuple[Any, ...]  # the equations of the calls around an equation, and then itself
 
@@ -128,7 +127,7 @@ class Importer(ArrayBuilder):
         if number == len(self.outside.opaque):
             self.outside.opaque.append((*self.path[:-1], eqn))
         return self.items(
-            self.add("primitive", args, OPAQUE, (("number", number),), is_effectful(eqn), tuple_of(*types))
+            self.add("primitive", args, foreign.OPAQUE, (("number", number),), is_effectful(eqn), tuple_of(*types))
         )
 
     def encoded(self, primitive: Any, params: dict[str, Any]) -> tuple[Any, Any]:

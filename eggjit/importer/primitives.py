@@ -85,8 +85,8 @@ def dot_general(
     levels = {getattr(level, "name", None) for level in precision} if isinstance(precision, tuple) else {precision}
     level = {None: "", "DEFAULT": "", "HIGH": "high", "HIGHEST": "highest"}.get(levels.pop())
     left_type, right_type = map(b.type, args)
-    narrows = max(left_type.bytes // left_type.size, right_type.bytes // right_type.size) > out.bytes // out.size
-    if levels or level is None or narrows or left_type.dtype != right_type.dtype or left_type.kind != out.kind:
+    holds = lambda t: t.dtype == out.dtype or (t.kind == out.kind and t.bytes // t.size < out.bytes // out.size)
+    if levels or level is None or not (holds(left_type) and holds(right_type)):
         raise NotModelled
     (left_summed, right_summed), (left_batch, right_batch) = dimension_numbers
     left, right = LETTERS[: len(left_type.shape)], list(LETTERS[::-1][: len(right_type.shape)])
@@ -192,9 +192,11 @@ def unstack(b: ArrayBuilder, args: list[int], _: Type, axis: int) -> list[int]:
 def triangular_solve(
     b: ArrayBuilder, args: list[int], out: Type, left_side: bool, lower: bool, transpose_a: bool, unit_diagonal: bool
 ) -> int:
-    if not left_side:
-        raise NotModelled
-    return b.add("triangular_solve", args, bool(lower), bool(transpose_a), bool(unit_diagonal))
+    """`x @ a = b` is `a.T @ x.T = b.T`."""
+    order = [*range(len(out.shape) - 2), len(out.shape) - 1, len(out.shape) - 2]
+    turned = lambda x: x if left_side else b.view(x, order, [b.type(x).shape[axis] for axis in order])
+    attrs = bool(lower), bool(transpose_a) == bool(left_side), bool(unit_diagonal)
+    return turned(b.add("triangular_solve", [args[0], turned(args[1])], *attrs))
 
 
 def one_minus_square(b: ArrayBuilder, args: list[int], out: Type) -> int:

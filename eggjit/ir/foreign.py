@@ -13,9 +13,12 @@ import numpy as np
 from jax.extend import core
 
 from eggjit import compat
+from eggjit.diagnostics import error
 from eggjit.ir.op import IllTyped, define, is_bool, is_text, require, tuple_with
 from eggjit.ir.program import Program, lower
 from eggjit.ir.types import DTYPES, Type, enough_bits, tuple_of, type_of
+
+OPAQUE = "opaque"  # the name of a numbered equation that `jit` keeps outside the program
 
 
 class Host:
@@ -109,6 +112,10 @@ def bind(xs: Sequence[Any], name: str | Host, params: Any, effectful: bool, resu
     """The parameter "context" is not the primitive's own: it holds the settings that it was traced under."""
     if isinstance(name, Host) and not isinstance(name.value, core.Primitive):
         return name.value(*xs)  # a function that staging has put in
+    if name == OPAQUE:
+        raise error(
+            "P008", "this program runs only inside the `jit` that made it", "use eggjit.trace to get a whole one"
+        )
     primitive, values = primitive_named(name), {key: decode(value) for key, value in params}
     context = values.pop("context", None)
     with context.manager if context else contextlib.nullcontext():
@@ -122,6 +129,8 @@ def evaluate(xs: Sequence[Any], *attrs: Any) -> Any:
 
 def check(types: Sequence[Type], *attrs: Any) -> None:
     """Asks JAX whether a primitive read from text takes these operands and gives the stated type."""
+    if attrs[0] == OPAQUE:
+        return
     try:
         with enough_bits([attrs[-1], *types]):
             results = jax.eval_shape(lambda *xs: bind(xs, *attrs), *map(abstract, types))
