@@ -254,7 +254,9 @@ def test_tags_add_up_and_survive_transforms_and_fusion():
     pairs = ["sub", "integer_pow", "neg", "exp"]
     assert named(program) == {"pairs": pairs, "model": [*pairs, "einsum", "einsum"], "order": ["primitive"]}
     assert named(T.batch(program, 2)) == named(program)
-    fused = named(optimized(program))
+    result = eggjit.optimize(program, kernels="always")
+    fused = named(result.program)
+    assert result.report.to_dict()["tags"] == T.tagged(result.program)
     assert (fused["pairs"], fused["order"]) == (["kernel"], ["primitive"])
     assert "exp" in named(T.pullback(program))["pairs"]
 
