@@ -113,14 +113,9 @@ class Compiled:
 
         A slot that is not used holds the state itself, and 0.
         """
-        space, batch = self.static.space, x.shape[:-1]
-        ends = np.array([space.low, space.high])
-        is_signed = x.dtype.kind == "f" and (abs(ends) <= 2 ** jnp.finfo(x.dtype).nmant).all()
-        if (
-            x.shape[-1:] != (space.size,)
-            or not (is_signed or x.dtype.kind in "iu")
-            or (ends.astype(x.dtype) != ends).any()
-        ):
+        x, space = jnp.asarray(x), self.static.space
+        batch = x.shape[:-1]
+        if x.shape[-1:] != (space.size,) or not holds(x.dtype, space):
             fix = f"give an array [..., {space.size}] of a type that holds {space.low} to {space.high}"
             raise error("D007", f"states cannot be {x.dtype}{list(x.shape)}", fix)
         states, elements = self.static.kernel(x.reshape(math.prod(batch), space.size), self.values)
@@ -133,6 +128,13 @@ class Compiled:
         if Space.of(hilbert) != self.static.space:
             raise error("D005", f"the operator does not act on {hilbert}", "build it on Space.of(hilbert)")
         return NetKetOperator(hilbert, self, hermitian)
+
+
+def holds(dtype: Any, space: Space) -> bool:
+    """Whether it holds each state. Integers wrap around, but a float must hold their differences too."""
+    if jnp.issubdtype(dtype, jnp.floating):
+        return max(-space.low, space.high) <= 2 ** jnp.finfo(dtype).nmant
+    return jnp.issubdtype(dtype, jnp.integer) and jnp.iinfo(dtype).min <= space.low < space.high <= jnp.iinfo(dtype).max
 
 
 def validated(program: Program, _: Any) -> Program:
@@ -150,10 +152,8 @@ def compile(operator: Operator, dtype: Any = None, fuse: bool = True, rules: Pat
     kernel = Kernel(program, bool(fuse))
     groups = [Group(*zip(*(connection.sites.shape for connection in group))) for group in kernel.groups]
     report = OperatorReport(term_reports(operator), kernel.slots, groups, engine)
-    compiled = Compiled(
-        Static(operator.space, kernel, tuple(operator.parameters), report), tuple(operator.parameters.values())
-    )
-    return compiled.with_parameters(**operator.parameters)
+    static = Static(operator.space, kernel, tuple(operator.parameters), report)
+    return Compiled(static, ()).with_parameters(**operator.parameters)
 
 
 def element_dtype(operator: Operator, asked: Any) -> str:

@@ -42,7 +42,9 @@ def infer_read(types: Sequence[Type], sites: Data, low: int, high: int) -> Type:
 
 def read(xp: Any, xs: Sequence[Any], sites: Data, low: int, high: int) -> Any:
     """The states at these sites, held between the lowest and the highest local state."""
-    return xp.clip(xs[0], *np.array([low, high], xs[0].dtype))[sites.array]
+    states, at = xp.clip(xs[0], *np.array([low, high], xs[0].dtype)), sites.array
+    is_run = len(at) and (np.diff(at) == 1).all()  # XLA stores a gather, but reads a slice where it lies
+    return states[at[0] : at[-1] + 1] if is_run else states[at]
 
 
 def draw_read(dice: Any, y: Type, _: int) -> Signature:

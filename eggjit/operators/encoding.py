@@ -84,10 +84,10 @@ def blocks(found: Sequence[Piece]) -> Iterator[list[Piece]]:
 def over_rows(step: Step, rows: int) -> Program:
     axes = [0] * step.width + [None] * len(step.parameters)
     shapes = [(rows,) * (axis == 0) for axis in axes]
-    run = jax.vmap(lambda _, args: lower(step.program, args), (0, axes))  # a row may have no sites to count rows by
+    run = jax.vmap(lambda *args: lower(step.program, args), tuple(axes), axis_size=rows)
     with enough_bits(node.type for node in step.program.nodes):
         examples = [jax.ShapeDtypeStruct(s, DTYPES[t.dtype]) for s, t in zip(shapes, step.program.input_types)]
-        return trace(lambda *args: run(np.zeros(rows, bool), list(args)))(*examples)
+        return trace(run)(*examples)
 
 
 class Encoder:

@@ -14,7 +14,6 @@ from eggjit.diagnostics import error
 from eggjit.ir import DTYPES, Builder, Program, lower
 
 MAX_NARROW = 4  # a slot that writes more sites looks its amounts up, and does not test each site against each
-ANY_VALUE = np.euler_gamma  # for parameters: no element vanishes at its multiples but by design
 
 
 class Connection(NamedTuple):
@@ -26,16 +25,20 @@ class Connection(NamedTuple):
     amounts: list[int]  # for each column of `sites`
 
 
+def is_zero(program: Program, value: int) -> bool:
+    node = program.nodes[value]
+    return is_zero(program, node.args[0]) if node.op == "view" else node.op == "full" and node.attrs[0] == 0
+
+
 def connections(program: Program) -> Iterator[Connection]:
     def operands(value: int, op: str) -> tuple[int, ...]:
         """None at all, for a zero."""
-        node = program.nodes[value]
-        while node.op in ("view", "reshape"):
-            node = program.nodes[node.args[0]]
-        if node.op != op and (node.op, *node.attrs[:1]) != ("full", 0):
-            message = f"a rule left `{node.op}` where the operator needs `{op}`"
+        if program.nodes[value].op == op:
+            return program.nodes[value].args
+        if not is_zero(program, value):
+            message = f"a rule left `{program.nodes[value].op}` where the operator needs `{op}`"
             raise error("D008", message, "keep the program a `total` of `connect`, each of a chain of `displace`")
-        return node.args
+        return ()
 
     stack = list(program.outputs)
     while stack:
@@ -75,11 +78,8 @@ class Kernel:
     @cached_property
     def operands(self) -> Program:
         """For each connection in turn: its scale, its elements and its amounts."""
-        builder, values = (
-            Builder(self.program.input_types),
-            [(c.scale, c.elements, *c.amounts) for g in self.groups for c in g],
-        )
-        whole = Program(self.program.nodes, tuple(value for each in values for value in each))
+        values = [value for group in self.groups for c in group for value in (c.scale, c.elements, *c.amounts)]
+        builder, whole = Builder(self.program.input_types), Program(self.program.nodes, tuple(values))
         return builder.finish(builder.inline(whole, builder.inputs))
 
     def evaluated(self, x: Any, parameters: Sequence[Any]) -> Iterator[tuple[Any, list[Any]]]:
@@ -96,8 +96,9 @@ class Kernel:
             return x[:, None], jnp.zeros((len(x), 1), DTYPES[self.program.output_types[0].dtype])
         elements, amounts = zip(*self.evaluated(x, parameters))
         live = [each != 0 for each in elements]
-        if parameters:  # an element that is zero only at these parameters has a derivative, which needs its state
-            others = [jnp.asarray(ANY_VALUE * np.log(k + 2), p.dtype) for k, p in enumerate(parameters)]
+        if parameters:
+            # An element that is zero only at these values has a derivative, which needs its state. So try others.
+            others = [jnp.asarray(np.log(np.pi + k), p.dtype) for k, p in enumerate(parameters)]
             live = [a | (b != 0) for a, (b, _) in zip(live, self.evaluated(x, others))]
         moves = iter([jnp.where(a, amount, 0).astype(x.dtype) for amount in each] for a, each in zip(live, amounts))
         written = [displaced(x, group, [next(moves) for _ in group]) for group in self.groups]
@@ -116,5 +117,5 @@ def displaced(x: Any, group: Sequence[Connection], amounts: Sequence[list[Any]])
         source[slot, sites] = np.arange(width)
         return result + jnp.stack([*columns, jnp.zeros_like(columns[0])], -1)[:, slot, source]
     for k, amount in enumerate(columns):
-        result += (sites[:, k, None] == np.arange(size)).astype(x.dtype) * amount[:, :, None]
+        result += jnp.where(sites[:, k, None] == np.arange(size), amount[:, :, None], 0)
     return result

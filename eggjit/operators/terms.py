@@ -1,6 +1,7 @@
 """The builder: terms, and their sums, multiples and products."""
 
 import inspect
+import keyword
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -151,7 +152,7 @@ def term(
 
 def parameter(space: Space, name: str, default: float | complex) -> Operator:
     """The identity times a number that is given at run time. Multiply other operators by it."""
-    if not (isinstance(name, str) and name.isidentifier()):
+    if not (isinstance(name, str) and name.isidentifier()) or keyword.iskeyword(name):
         raise error("D006", f"{name!r:.60} is no name for a parameter", 'give an identifier, such as "h"')
     element: Any = lambda **given: given[name]
     element.__signature__ = inspect.Signature(
