@@ -140,6 +140,7 @@ class Matcher:
 
     def __exit__(self, kind: type | None, problem: BaseException | None, trace: TracebackType | None) -> None:
         self.folder.cleanup()
+        del self.engine  # it holds tens of megabytes
 
     def once(self, declaration: str) -> str:
         is_new, self.declared[declaration] = declaration not in self.declared, None

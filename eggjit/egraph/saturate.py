@@ -20,6 +20,7 @@ class Budget(NamedTuple):
     nodes: int = 3000  # new ones in each stage, and `nodes_per_op` more for each op of the program
     nodes_per_op: int = 4
     rounds: int = 32  # in each stage
+    matches_per_node: int = 3  # in one round, for each node that a stage may add
     share: float = 0.5  # of a stage's nodes that one rule may add
     seconds: float = 120  # an emergency stop
 
@@ -72,8 +73,12 @@ class Run:
         graph.settle()
         graph.recount()
         for _ in range(self.budget.rounds):
+            if "matches" in self.stops:  # classes have collapsed, and any further search could fill the memory
+                return
             found = set(filter(self.has_distinct_tops, map(tuple, graph.matcher.matches(stage)))) - self.seen
             self.seen |= found
+            if len(found) > self.budget.matches_per_node * allowed:
+                self.stops["matches"] = None
             queue, self.waiting, has_changed = sorted([*found, *self.waiting]), [], False
             for row in queue:
                 rule, before = self.rules[row[0]], len(graph.nodes)
@@ -90,7 +95,7 @@ class Run:
                     has_changed |= self.apply(row[0], row[1:])
                     added[rule.name] += len(graph.nodes) - before
             graph.settle()
-            if not has_changed:
+            if not has_changed or len(graph.nodes) >= limit:
                 return
         self.stops[f"rounds in {stage}"] = None
 
