@@ -9,18 +9,20 @@ from eggjit.dropin import jit
 if TYPE_CHECKING:
     from eggjit.explanation import explain
     from eggjit.ir import Program, parse
+    from eggjit.memory import pin
     from eggjit.pipeline import optimize
     from eggjit.saving import load, save
     from eggjit.tracing import trace
     from eggjit.validation import validate
 
-__all__ = ["EggjitError", "Program", "explain", "jit", "load", "optimize", "parse", "save", "trace", "validate"]
+__all__ = ["EggjitError", "Program", "explain", "jit", "load", "optimize", "parse", "pin", "save", "trace", "validate"]
 
 # The compiler loads on first use, so that `import eggjit` is quick.
 HOMES = {
     "Program": "ir",
     "parse": "ir",
     "optimize": "pipeline",
+    "pin": "memory",
     "trace": "tracing",
     "explain": "explanation",
     "load": "saving",

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import cache, cached_property
 from pathlib import Path
 
+from eggjit.diagnostics import error
 from eggjit.egraph import Budget, saturate
 from eggjit.extract.cost import Estimate, estimate, kernel_estimate
 from eggjit.extract.forms import Form, forms
@@ -14,9 +15,12 @@ from eggjit.extract.loops import ONCE, Loop, loop_of, split, with_loops_lightene
 from eggjit.extract.plan import Plan, Planner
 from eggjit.extract.regions import Blocks, distinct_blocks
 from eggjit.ir import Program
-from eggjit.ir.program import map_bodies, without_kernels
+from eggjit.ir.program import map_bodies, without_kernels, without_moves
+from eggjit.lower import address_of
 from eggjit.lower.describe import describe
-from eggjit.lower.facts import facts
+from eggjit.lower.facts import Facts, facts
+from eggjit.memory.forms import memory_of
+from eggjit.memory.kernels import planned
 from eggjit.options import Options
 from eggjit.report import KernelReport, Report
 from eggjit.rules import Rule, RuleSet
@@ -41,7 +45,7 @@ class Job:
 
     @cached_property
     def plan(self) -> Callable[[Program], Plan]:
-        if self.options.kernels == "never":
+        if self.options.kernels == "never" or self.target.only_plans:
             return lambda program: Plan(program, estimate(program, self.target), [], [])
         return cache(Planner(self.rules, self.target, self.options.numerics == "exact", self.always).plan)
 
@@ -77,7 +81,7 @@ def is_shipped(rule: Rule) -> bool:
 
 def unfuse(program: Program, job: Job) -> Program:
     """An optimized program can be optimized again, for any target."""
-    return without_kernels(program) if any(node.op == "kernel" for node in program.walk()) else program
+    return without_moves(without_kernels(program) if any(node.op == "kernel" for node in program.walk()) else program)
 
 
 @without_collections()
@@ -86,7 +90,9 @@ def rewrite(program: Program, job: Job, loop: Loop = ONCE) -> Program:
     if is_too_large(program, job):
         return program
     loops = {node.attrs[at[0]]: at[1] for node in program.nodes if (at := loop_of(node))}
-    program = with_loops_lightened(map_bodies(program, cache(lambda body: rewrite(body, job, loops.get(body, ONCE)))))
+    program = map_bodies(program, cache(lambda body: rewrite(body, job, loops.get(body, ONCE))))
+    if not job.target.only_plans:  # there a product that left its loop could not be added to an accumulator
+        program = with_loops_lightened(program)
     blocks = distinct_blocks(program) if loop == ONCE else Blocks(program, lambda form: form)
     found = saturate(blocks.program, job.rules, job.options.numerics, job.budget)
     job.report.count(found.tallies)
@@ -114,10 +120,39 @@ def rewrite(program: Program, job: Job, loop: Loop = ONCE) -> Program:
     return best.program
 
 
+def plan_with_pins(program: Program, job: Job) -> Plan:
+    """Only a kernel can hold a value near, so a pin there makes kernels whatever they cost."""
+    plan, main = job.plan(program), job.target.spaces[0].name
+    loose = lambda plan: [node for node in plan.program.nodes if node.op == "pin" and node.attrs[0] != main]
+    if job.options.kernels != "never" and loose(plan):
+        plan = Planner(job.rules, job.target, job.options.numerics == "exact", True).plan(program)
+        for node in loose(plan):
+            message = f"no kernel can hold the {node.type} pinned in {node.attrs[0]}"
+            raise error("Y006", ": ".join([message, *plan.refusals[:1]]), "pin it elsewhere, or remove the pin")
+    return plan
+
+
+def place_all(program: Program, job: Job) -> Program:
+    """A target that only plans has no XLA to leave work to, so all that its rules take goes into kernels."""
+    program, kernels = planned(program, memory_of(job.rules, job.target), address_of(job.target))
+    for kernel in kernels:
+        body, moves = kernel.placed.program, tuple(kernel.layout.moves.values())
+        inputs, outputs = (tuple(map(str, types)) for types in (body.input_types, body.output_types))
+        ops = tuple(node.op for node in body.nodes[len(inputs) :])
+        details = kernel.settings, estimate(body, job.target), Facts((), (), ()), tuple(kernel.tiling.buffers)
+        job.report.kernels.append(KernelReport(kernel.unit, moves, ops, inputs, outputs, *details))
+        job.report.note(
+            *["a kernel's choices were too tangled to prove its moves least"] * (not kernel.placed.is_least)
+        )
+    return program
+
+
 def fuse(program: Program, job: Job) -> Program:
     if is_too_large(program, job):
         return program
-    plan = job.plan(map_bodies(program, cache(lambda body: fuse(body, job))))
+    if job.target.only_plans and job.options.kernels != "never":
+        return place_all(program, job)
+    plan = plan_with_pins(map_bodies(program, cache(lambda body: fuse(body, job))), job)
     job.report.note(*(f"a region went to XLA: {reason}" for reason in plan.refusals))
     for _, body, schedule, *_ in reversed(plan.choices):
         inputs, outputs = (tuple(map(str, types)) for types in (body.program.input_types, body.program.output_types))

@@ -24,6 +24,7 @@ class KernelReport(NamedTuple):
     settings: dict[str, int]
     estimate: Estimate
     facts: Any
+    buffers: tuple[Any, ...] = ()  # where a target only plans; otherwise its back end lays them out
 
 
 @dataclass

@@ -23,7 +23,7 @@ from eggjit.ir import DTYPES, OPS, Nest, Node, Program
 from eggjit.ir.foreign import abstract
 
 Names = tuple[str, ...]  # of mesh axes
-RELABELLED = ("view", "move", "convert")
+RELABELLED = ("view", "move", "pin", "convert")
 
 
 class Step(NamedTuple):

@@ -10,7 +10,7 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 # The compiler's core, from the bottom up. A part may import only those before it, and the ground under them all.
-CORE = ["ir", "targets", "rules", "egraph", "lower", "extract", "report", "passes", "tuning", "pipeline"]
+CORE = ["ir", "targets", "rules", "memory", "egraph", "lower", "extract", "report", "passes", "tuning", "pipeline"]
 # A part that the rest must not know of: who may import it.
 CONFINED = {"egglog": {"egraph"}, "llvmlite": {"lower"}, "highspy": {"extract"}, "eggjit.cli": {"cli", "__main__"}}
 

@@ -251,7 +251,7 @@ def counted(node: Node, xs: Sequence[Bounded], value: Array) -> Bounded:
 
 
 FOR_ANY_TYPE: dict[str, Rule] = {
-    **dict.fromkeys(("view", "reshape", "slice", "pad", "concatenate", "move", "gather"), moved),
+    **dict.fromkeys(("view", "reshape", "slice", "pad", "concatenate", "move", "pin", "gather"), moved),
     "select": selected,
     "convert": converted,
 }

@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 from eggjit.ir import DTYPES, OPS, Node, Program, Type
 from eggjit.ir.contraction import is_matrix_product
+from eggjit.ir.control import trips
 from eggjit.ir.spec import parse_spec
 from eggjit.lower import scheduled
 from eggjit.lower.kernel import Schedule
 from eggjit.targets import Target
 
-ASSUMED_TRIPS = 10  # of a while loop
 CHEAP_WORK = 8  # XLA repeats a map up to this dear for each user, and stores a dearer one
 HUGE = 4  # last-level caches
 HOLDING = 3  # passes through memory
@@ -35,10 +35,6 @@ def is_map(node: Node) -> bool:
     if node.op == "einsum":
         return not parse_spec(node.attrs[0]).summed
     return node.op in ("pad", "concatenate", "one_hot") or bool(OPS[node.op].tags & {"elementwise", "sparse", "free"})
-
-
-def trips(node: Node) -> int:
-    return node.attrs[3] if node.op == "scan" else ASSUMED_TRIPS if node.op == "while_loop" else 1
 
 
 def operations(node: Node, operands: Sequence[Type]) -> float:

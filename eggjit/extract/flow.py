@@ -4,18 +4,13 @@ import math
 from functools import cache
 from typing import Any
 
-import networkx as nx
-
 from eggjit.extract.cost import multiplies_matrices, stored_by_xla
 from eggjit.ir import OPS, Program
 from eggjit.lower.describe import is_short
+from eggjit.memory.forms import memory_of
 from eggjit.rules import RuleSet
-from eggjit.rules.facts import Facts
-from eggjit.rules.pattern import search
-from eggjit.rules.terms import ProgramTerms, Term
 from eggjit.targets import Target
 
-MAIN = "main"
 MAX_INLINED = 24  # nodes behind one transparent node
 ROLE_DEPTH = 6
 MAX_RECOMPUTED_WORK = 600  # for each element
@@ -32,11 +27,16 @@ class Flow:
 
     def __init__(self, program: Program, rules: RuleSet, target: Target):
         self.program, self.nodes, self.target = program, program.nodes, target
-        self.moves = nx.DiGraph(rules.moves)
-        self.route = cache(self.find_route)
+        self.memory, self.bytes = memory_of(rules, target), [node.type.bytes for node in self.nodes]
         self.is_matmul = list(map(multiplies_matrices, self.nodes))
         self.roles = roles(program)
-        self.spaces, self.nests = placed(program, rules)
+        forms, nest = self.memory.forms(program), cache(lambda op, attrs, *types: OPS[op].nest(types, *attrs))
+        is_near = lambda node, own: own and OPS[node.op].nest and own[0].gives != self.memory.main
+        self.nests: list[Any] = [
+            nest(node.op, node.attrs, *program.operand_types(node)) if is_near(node, own) else None
+            for node, own in zip(self.nodes, forms)
+        ]
+        self.spaces = [own if nest else () for own, nest in zip(forms, self.nests)]  # none, if no kernel can take it
         self.inlined: dict[int, int] = {}  # the transparent nodes, and how many each stands for
         self.sources: list[list[tuple[int, Reads]]] = []
         self.users: list[set[int]] = [set() for _ in self.nodes]
@@ -60,18 +60,6 @@ class Flow:
             s for k in program.outputs for s in ([s for s, _ in self.sources[k]] if k in self.inlined else [k])
         }
         self.results.update(program.effects)
-
-    def find_route(self, start: str, end: str, through_main: bool = False) -> tuple[str, ...] | None:
-        """The fewest moves between two spaces."""
-        hidden = [] if through_main else [MAIN]
-        try:
-            return (
-                (start,)
-                if start == end
-                else tuple(nx.shortest_path(nx.restricted_view(self.moves, hidden, []), start, end))
-            )
-        except (nx.NetworkXNoPath, nx.NodeNotFound):
-            return None
 
     def look_through(self, k: int) -> list[tuple[int, Reads]]:
         found: list[tuple[int, Reads]] = []
@@ -108,25 +96,6 @@ class Flow:
 
     def points(self, k: int) -> int:
         return math.prod(self.nests[k].sizes)
-
-
-def placed(program: Program, rules: RuleSet) -> tuple[list[tuple[str, ...]], list[Any]]:
-    """For each node, the spaces of its operands and result, by the first `place` rule that takes it; and its nest."""
-    graph = ProgramTerms(program, Facts(rules.of_kind("fact")))
-    for_op = cache(lambda op: [rule for rule in rules.of_kind("place") if op in rule.patterns[0].ops])
-
-    def place(k: int) -> tuple[tuple[str, ...], Any]:
-        for rule in for_op(program.nodes[k].op) if (nest := program.nest(program.nodes[k])) else ():
-            for bound in search(rule.patterns[0], graph, k):
-                for _ in rule.outcomes(bound, [Term(graph, k)]):
-                    return rule.subject, nest
-        return (), None
-
-    known: dict[Any, Any] = {}
-    kinds = [(node.op, node.type, node.attrs if node.op != "input" else ()) for node in program.nodes]
-    keys = [(kinds[k], *map(kinds.__getitem__, node.args)) for k, node in enumerate(program.nodes)]
-    found = [known.get(key) or known.setdefault(key, place(k)) for k, key in enumerate(keys)]
-    return [spaces for spaces, _ in found], [nest for _, nest in found]
 
 
 def roles(program: Program) -> list[int]:

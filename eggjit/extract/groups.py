@@ -118,7 +118,7 @@ class Grower:
                 group.members[k] = dims
                 for source, reads in flow.sources[k]:
                     at = rows_in(reads, dims)
-                    has_route = not flow.spaces[source] or flow.route(flow.spaces[source][1], flow.spaces[k][0])
+                    has_route = not flow.spaces[source] or flow.memory.joins(flow.spaces[source], flow.spaces[k])
                     if source in group.members and (group.members[source] != at or not has_route):
                         return None
                     if source not in group.members and source not in group.inputs:

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from eggjit.extract.cost import operations, trips
+from eggjit.extract.cost import operations
 from eggjit.ir import OPS, Builder, Node, Program
+from eggjit.ir.control import trips
 from eggjit.ir.program import has_effects
 
 SMALL = 1 << 20  # bytes. A value up to this size may always be kept for the whole loop.

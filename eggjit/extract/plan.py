@@ -11,7 +11,7 @@ from eggjit.extract.flow import Flow
 from eggjit.extract.groups import Group, Grower, Policy, Rows, is_bulk, row_choices
 from eggjit.extract.placement import Body, body_of
 from eggjit.ir import OPS, Builder, Program
-from eggjit.lower import scheduled
+from eggjit.lower import address_of, scheduled
 from eggjit.lower.kernel import Schedule
 from eggjit.rules import RuleSet
 from eggjit.targets import Target
@@ -55,7 +55,7 @@ class Planner:
             if not (twice := search.rounded_two_ways()):
                 break
             barred |= twice
-        result = with_kernels(program, search.choices, self.target.platform)
+        result = with_kernels(program, search.choices, address_of(self.target))
         return Plan(result, estimate(result, self.target), search.choices, list(search.refusals))
 
 

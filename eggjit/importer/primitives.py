@@ -7,7 +7,7 @@ import numpy as np
 from jax.extend import core
 
 from eggjit.ir import OPS, Builder, Type, foreign
-from eggjit.ir.layout import view_axes
+from eggjit.ir.layout import PIN, view_axes
 from eggjit.ir.spec import LETTERS, Spec
 from eggjit.ir.types import DTYPE_NAMES, DTYPES, extremes
 
@@ -73,6 +73,10 @@ def translated(b: ArrayBuilder, eqn: Any, args: list[int], types: list[Type]) ->
     if op in OPS and "elementwise" in OPS[op].tags:
         return [b.map(op, args, types[0])]
     raise NotModelled
+
+
+def named(b: ArrayBuilder, args: list[int], out: Type, name: Any) -> int:
+    return b.add("pin", args, name.removeprefix(PIN)) if isinstance(name, str) and name.startswith(PIN) else args[0]
 
 
 def split_axes(sharding: Any) -> Any:
@@ -216,7 +220,7 @@ TRANSLATIONS: dict[str, tuple[Callable[..., Any], str]] = {
     "stop_gradient": (lambda b, args, out: args, ""),
     "pvary": (lambda b, args, out, **_: args, "axes axis_index_groups"),
     "copy": (lambda b, args, out: args, ""),
-    "name": (lambda b, args, out, name: args, "name"),
+    "name": (named, "name"),
     "convert_element_type": (lambda b, args, out, new_dtype: b.convert(args[0], out.dtype), "new_dtype"),
     "integer_pow": (lambda b, args, out, y: b.add("integer_pow", args, int(y)), "y"),
     "round": (

@@ -1,5 +1,6 @@
 """Ops that hold other programs: loops, branches and generated kernels."""
 
+from collections import ChainMap
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,13 +8,18 @@ import numpy as np
 from jax import lax
 
 from eggjit.ir.op import define, is_bool, is_count, is_shape, is_text, require, tuple_with
-from eggjit.ir.program import Program, evaluate, lower
+from eggjit.ir.program import Node, Program, evaluate, lower
 from eggjit.ir.types import DTYPES, Type, tuple_of
 
 Values = Sequence[Any]
 
-# By platform: what turns a kernel's operands and attributes into a call. `eggjit.lower` fills it.
-KERNEL_CALLS: dict[str, Callable[..., Values]] = {}
+# By back end: what turns a kernel's operands and attributes into a call. `eggjit.lower` fills it.
+KERNEL_CALLS: ChainMap[str, Callable[..., Values]] = ChainMap()
+ASSUMED_TRIPS = 10  # of a while loop
+
+
+def trips(node: Node) -> int:
+    return node.attrs[3] if node.op == "scan" else ASSUMED_TRIPS if node.op == "while_loop" else 1
 
 
 def require_takes(body: Program, types: Sequence[Type]) -> None:

@@ -15,6 +15,7 @@ from eggjit.ir.op import Nest, define, is_count, is_dtype, is_shape, is_text, re
 from eggjit.ir.types import DTYPES, KINDS, Shape, Type, scalar, type_of
 
 Axes = tuple[int | None, ...]
+PIN = "eggjit.pin:"  # in a jaxpr, a pin is a `checkpoint_name` that starts with this
 
 
 class Data:
@@ -168,10 +169,11 @@ define(
     nest=lambda types, axis: nest_of_parts(types, infer_concatenate(types, axis)),
     is_identity=lambda types, _: len(types) == 1,
 )
-# Inside a kernel: the value is held in this memory space, rounded as it stands.
-define(
-    "move", 1, {"space": is_text}, lambda types, _: types[0], lambda xs, _: xs[0], lambda xs, _: xs[0],
-    nest=lambda types, _: Nest(types[0].shape, len(types[0].shape), (tuple(range(len(types[0].shape))),)),
-    tags="free structural",
-)
+# A `move`, inside a kernel, holds the value in this memory space, rounded as it stands. A `pin` is a user's demand.
+for name in ("move", "pin"):
+    define(
+        name, 1, {"space": is_text}, lambda types, _: types[0], lambda xs, _: xs[0], lambda xs, _: xs[0],
+        nest=lambda types, _: Nest(types[0].shape, len(types[0].shape), (tuple(range(len(types[0].shape))),)),
+        tags="free structural",
+    )
 # fmt: on

@@ -257,6 +257,18 @@ def without_kernels(program: Program, keep: Container[Program] = ()) -> Program:
     return builder.finish([values[k] for k in program.outputs])
 
 
+def without_moves(program: Program) -> Program:
+    """Moves are the optimizer's own choice for one target. Pins stay."""
+    if not any(node.op == "move" for node in program.walk()):
+        return program
+    builder = Builder(program.input_types)
+    values = list(builder.inputs)
+    for node in map_bodies(program, without_moves).nodes[len(values) :]:
+        args = tuple(values[k] for k in node.args)
+        values.append(args[0] if node.op == "move" else builder.append(node._replace(args=args)))
+    return builder.finish([values[k] for k in program.outputs])
+
+
 def evaluate(program: Program, args: Sequence[Any]) -> list[Any]:
     """The reference interpreter: op by op in NumPy, each result rounded once."""
     values = [x if t.kind == "?" else np.asarray(x) for x, t in zip(args, program.input_types, strict=True)]
@@ -285,7 +297,7 @@ MIXED_PRODUCTS = {("f32", "bf16"), ("f32", "f16"), ("i32", "i8")}
 
 def lower_portably(program: Program, args: Sequence[Any]) -> list[Any]:
     """Kernels run on the platform that they were made for. Anywhere else XLA runs their bodies."""
-    platforms = {node.attrs[1] for node in program.walk() if node.op == "kernel"}
+    platforms = {node.attrs[1].partition(":")[0] for node in program.walk() if node.op == "kernel"}
     native, plain = (lambda *xs: lower(program, xs)), (lambda *xs: lower(without_kernels(program), xs))
     if len(platforms) != 1:
         return (plain if platforms else native)(*args)

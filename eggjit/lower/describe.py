@@ -122,7 +122,7 @@ class Describer:
         if op == "one_hot":
             wide = "i32" if operands[0].dtype in ("i8", "u8", "i16", "u16") else operands[0].dtype
             return self.value("eq", "bool", [self.convert(x, wide) for x in (operands[0], self.position(index[-1]))])
-        return operands[0] if op in ("view", "move", "gather") else self.value(op, kind.dtype, operands, *attrs)
+        return operands[0] if op in ("view", "move", "pin", "gather") else self.value(op, kind.dtype, operands, *attrs)
 
     def operands(self, k: int, loops: Index) -> list[Value]:
         """The operands of node k at one point of its nest. Indices come after what they address."""

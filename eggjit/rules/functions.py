@@ -77,6 +77,12 @@ def may_reorder(*xs: Term) -> bool:
     return all(x.type.dtype != "f16" and x.type.kind != "b" and x.type.size for x in xs)
 
 
+def leads(text: str) -> bool:
+    """Whether the first operand is the left of a matrix product: the first axis that only one has is its own."""
+    spec = parse_spec(text)
+    return next((a in spec.inputs[0] for a in spec.output if sum(a in own for own in spec.inputs) == 1), True)
+
+
 def pick(items: Sequence[Any], positions: Sequence[int]) -> tuple[Any, ...]:
     return tuple(items[k] for k in positions)
 
@@ -100,6 +106,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "is_nonnegative": lambda x: x.type.kind != "c" and low(x) >= 0,
     "is_positive": lambda x: x.type.kind != "c" and low(x) > 0,
     "multiplies_matrices": lambda spec: is_matrix_product(parse_spec(spec)),
+    "leads": leads,
     "summed": lambda spec: parse_spec(spec).summed,
     "is_power_of_two": lambda number: abs(math.frexp(number)[0]) == 0.5,
     "len": lambda items: len(items),

@@ -16,7 +16,7 @@ from eggjit.extract.cost import estimate, multiplies_matrices
 from eggjit.ir import Node, Program
 from eggjit.ir.program import without_kernels
 from eggjit.ir.types import enough_bits
-from eggjit.lower import back_end
+from eggjit.lower import address_of, back_end
 from eggjit.lower.describe import describe
 from eggjit.lower.kernel import Unsupported
 from eggjit.passes import Job, fuse
@@ -57,6 +57,8 @@ class Contest:
 
 def tune(program: Program, job: Job) -> Program:
     wish = job.options.tune
+    if job.target.only_plans:
+        return program
     if not wish and (wish is not None or job.target.platform == "cpu"):
         return program
     if not (device := device_for(job)):
@@ -138,7 +140,9 @@ class Tuner:
 
     def schedules(self, body: Program, rows: Any) -> list[Settings]:
         target = self.job.target
-        found = back_end(target.platform).alternatives(describe(body, rows), target, self.exact)
+        found = getattr(back_end(address_of(target)), "alternatives", lambda *_: [])(
+            describe(body, rows), target, self.exact
+        )
         return [tuple(sorted(settings.items())) for settings in found]
 
     def outcomes(self, kernel: Node, schedules: Sequence[Settings], known: dict[str, Any]) -> dict[str, float | str]:
