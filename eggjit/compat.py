@@ -117,6 +117,11 @@ def is_exporting(context: Any) -> bool:
     return bool(context.module_context.lowering_parameters.for_export)
 
 
+def is_offloaded(context: Any) -> bool:
+    """Whether `compute_on` sends this code to another kind of processor."""
+    return bool(mlir._platforms_for_eqn_ctx(context.jaxpr_eqn_ctx))
+
+
 def partitions(context: Any) -> int | None:
     """Over how many devices XLA will split this code. None in a `shard_map` that leaves it only some axes."""
     axes = context.module_context.axis_context

@@ -81,6 +81,8 @@ def shared_entry(function: Function, options: Options, static: dict[str, Any]) -
         entry = Entry(weakref.ref(function), options, static)
     except TypeError:  # it takes no weak reference
         return Entry(lambda: function, options, static)
+    if options.rules or str(options.target).endswith(".toml"):  # a new `jit` must see an edited file
+        return entry
     with lock:
         if id(function) not in entries:
             weakref.finalize(function, entries.pop, id(function), None).atexit = False

@@ -37,17 +37,20 @@ def keeps(eqn: Any) -> bool:
     return is_kept(eqn.primitive, *(atom.aval for atom in eqn.invars), **eqn.params)
 
 
-def equations(closed: Any) -> Iterator[Any]:
-    for eqn in compat.opened(closed)[0].eqns:
+def equations(jaxpr: Any, seen: set[int]) -> Iterator[Any]:
+    """Those of each distinct body come once."""
+    seen.add(id(jaxpr))
+    for eqn in jaxpr.eqns:
         yield eqn
-        if eqn.primitive.name in CALLS:
-            for body in core.jaxprs_in_params(eqn.params):
-                yield from equations(body)
+        for body in core.jaxprs_in_params(eqn.params) if eqn.primitive.name in CALLS else ():
+            if id(body) not in seen:
+                yield from equations(body, seen)
 
 
 def are_wide(closed: Any) -> bool:
     """Whether some value that is cheap to recompute dwarfs all that would be stored anyway."""
-    jaxpr, eqns = compat.opened(closed)[0], list(equations(closed))
+    jaxpr = compat.opened(closed)[0]
+    eqns = list(equations(jaxpr, set()))
     avals = {var.aval for var in (*jaxpr.constvars, *jaxpr.invars, *(v for eqn in eqns for v in eqn.outvars))}
     if jaxpr.effects or not all(map(compat.is_statable, avals)):
         return False

@@ -13,7 +13,7 @@ from jax.extend import source_info_util
 
 import eggjit.lower  # noqa: F401 - fills the table of back ends
 from eggjit import compat, sharding, sources
-from eggjit.importer import Importer, Surroundings, Unstatable
+from eggjit.importer import Importer, Surroundings, Unstatable, inlined_size
 from eggjit.ir import OPS, Node, Program, foreign, lower
 from eggjit.ir.program import map_bodies, without_kernels
 from eggjit.options import Options
@@ -21,12 +21,17 @@ from eggjit.pipeline import improved
 from eggjit.regions import with_regions
 from eggjit.targets import load_target, target_at_hand
 
+MAX_EQUATIONS = 100_000
+
 log = logging.getLogger("eggjit")
 source_info_util.register_exclusion(os.path.dirname(__file__) + os.sep)
 
 
 def lower_optimized(jaxpr: Any, tag: str, options: Options, context: Any, *args: Any) -> Sequence[Any]:
     """A lowering rule for `jaxpr`. Where nothing is gained, XLA gets just what `jax.jit` would give it."""
+    if inlined_size(jaxpr, {}) > MAX_EQUATIONS:
+        log.warning("a program of over %s equations was left as written", f"{MAX_EQUATIONS:,}")
+        return compat.lower_jaxpr(context, jaxpr, args)
     lower_region = lambda body, *rest: lower_optimized(body, tag, options, *rest)
     jaxpr, platforms = with_regions(jaxpr, lower_region), compat.platforms(context)
     outside = Surroundings(tag)
@@ -40,7 +45,8 @@ def lower_optimized(jaxpr: Any, tag: str, options: Options, context: Any, *args:
     target = load_target(options.target or target_at_hand(platforms[0]))
     devices = devices_for_kernels(context) if platforms == (target.platform,) else []
     settings = options._replace(target=target, kernels=options.kernels if devices else "never")
-    if devices and jax.process_count() > 1:  # every process must compile the same program
+    if devices and (len(devices) > 1 or jax.process_count() > 1):
+        # The whole arrays may not fit on one device, and every process must compile the same program.
         settings = settings._replace(tune=False)
     with compat.plain_settings():
         optimized = improved(program, settings, devices[0].device_kind if devices else "")
@@ -48,9 +54,10 @@ def lower_optimized(jaxpr: Any, tag: str, options: Options, context: Any, *args:
         return compat.lower_jaxpr(context, jaxpr, args)
     calls: dict[str, Callable[[Node], Any]] = {"primitive": partial(opaque_call, outside)}
     if len(devices) > 1:
+        lower_block = lambda body, *rest: lower_optimized(body, tag, options._replace(tune=False), *rest)
         bodies = [node.attrs[0] for node in optimized.walk() if node.op == "kernel"]
         optimized = without_kernels(optimized, set(filter(sharding.can_split, bodies)))
-        calls["kernel"] = lambda node: sharding.kernel_call(node.attrs[0], devices, lower_region)
+        calls["kernel"] = lambda node: sharding.kernel_call(node.attrs[0], devices, lower_block)
     resolved = with_sources(with_calls(optimized, calls), sources.attributed(optimized, importer))
     avals = [*context.avals_in, *(aval for _, aval in outside.captured)]
     constants = [compat.lower_constant(context, *pair) for pair in outside.captured]
@@ -63,7 +70,9 @@ def lower_optimized(jaxpr: Any, tag: str, options: Options, context: Any, *args:
 def devices_for_kernels(context: Any) -> list[Any]:
     """As many devices as will share this code, or none if generated kernels cannot run there."""
     name, count = compat.platforms(context)[0], compat.partitions(context)
-    if count is None or compat.is_exporting(context) or (count > 1 and not jax.config.jax_use_shardy_partitioner):
+    if compat.is_exporting(context) or compat.is_offloaded(context):
+        return []
+    if count is None or (count > 1 and not jax.config.jax_use_shardy_partitioner):
         return []
     try:
         devices = jax.devices(name)

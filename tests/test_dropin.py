@@ -15,7 +15,7 @@ from jax import lax
 from jax.experimental import checkify, io_callback
 
 import eggjit
-from eggjit import passes, residuals
+from eggjit import residuals, staging
 from eggjit.options import Pass
 
 always = functools.partial(eggjit.jit, kernels="always")
@@ -107,6 +107,13 @@ def test_it_traces_as_often_as_jit_does():
     eggjit.jit(f).clear_cache()
     eggjit.jit(f)(X)
     assert len(traces) == 2
+
+
+def test_a_new_jit_sees_an_edited_rule_file(tmp_path):
+    rules = tmp_path / "mine.rules"
+    for op in ("sin", "tanh"):
+        rules.write_text(f"rule wrong (exact): {op}(x) => x")
+        assert_same(eggjit.jit(jnp.sin, rules=rules)(X), X if op == "sin" else jnp.sin(X))
 
 
 def test_functions_and_their_arrays_are_freed():
@@ -376,12 +383,12 @@ def test_nnx_jit():
 
 
 def test_a_program_past_the_limit_runs_as_written(monkeypatch, caplog):
-    monkeypatch.setattr(passes, "MAX_NODES", 3)
+    monkeypatch.setattr(staging, "MAX_EQUATIONS", 3)
     with caplog.at_level(logging.WARNING, "eggjit"):
         fast = always(lambda x: work(x) * 77)
         assert not has_kernel(fast, X)
     assert_same(fast(X), work(X) * 77)
-    assert "over 3 nodes" in caplog.text
+    assert "over 3 equations" in caplog.text
 
 
 def test_an_interrupt_stops_it_and_leaves_nothing_behind(monkeypatch):

@@ -50,6 +50,16 @@ def import_jaxpr(jaxpr: Any, platform: str | None = None) -> Program:
     return Importer(platform, compat.current_context()).program(jaxpr)
 
 
+def inlined_size(jaxpr: Any, known: dict[int, int]) -> int:
+    """How many equations importing would visit. It can be exponential in the size of the jaxpr."""
+    if id(jaxpr) not in known:
+        eqns = compat.opened(jaxpr)[0].eqns
+        nested = (eqn for eqn in eqns if eqn.primitive.name in CALLS or eqn.primitive.name in CONTROL)
+        bodies = [body for eqn in nested for body in core.jaxprs_in_params(eqn.params)]
+        known[id(jaxpr)] = len(eqns) + sum(inlined_size(body, known) for body in bodies)
+    return known[id(jaxpr)]
+
+
 class Importer(ArrayBuilder):
     def __init__(self, platform: str | None, context: Any, outside: Surroundings | None = None, path: Path = ()):
         super().__init__()

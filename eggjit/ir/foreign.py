@@ -66,10 +66,10 @@ def encode(value: Any, as_program: Callable[[Any], Program | None]) -> Any:
         return ("float", repr(value))
     if isinstance(value, np.dtype) and name != "VoidDType":
         return ("dtype", value.name)
-    if type(value) in (tuple, list) or public(tuple).get(name) is type(value):
-        return (name, *(encode(item, as_program) for item in value))
     if (special := compat.name_of_singleton(value)) is not None:
         return ("jax", special)
+    if type(value) in (tuple, list) or public(tuple).get(name) is type(value):
+        return (name, *(encode(item, as_program) for item in value))
     if program := as_program(value):
         return ("closed_jaxpr" if isinstance(value, core.ClosedJaxpr) else "jaxpr", program)
     return host(value)
