@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from eggjit.diagnostics import EggjitError
 from eggjit.dropin import jit
+from eggjit.options import Pass
 
 if TYPE_CHECKING:
     from eggjit.explanation import explain
@@ -15,7 +16,20 @@ if TYPE_CHECKING:
     from eggjit.tracing import trace
     from eggjit.validation import validate
 
-__all__ = ["EggjitError", "Program", "explain", "jit", "load", "optimize", "parse", "pin", "save", "trace", "validate"]
+__all__ = [
+    "EggjitError",
+    "Pass",
+    "Program",
+    "explain",
+    "jit",
+    "load",
+    "optimize",
+    "parse",
+    "pin",
+    "save",
+    "trace",
+    "validate",
+]
 
 # The compiler loads on first use, so that `import eggjit` is quick.
 HOMES = {
