@@ -22,8 +22,9 @@ import eggjit
 from eggjit.check import disagreement, error_bounds
 from eggjit.check.arrays import STYLES, TAME, Recipe
 from eggjit.check.equivalence import listed
-from eggjit.check.growth import pruned, random_program
+from eggjit.check.grower import pruned
 from eggjit.check.oracle import compare
+from eggjit.check.random_programs import random_program
 from eggjit.check.signatures import Dice
 from eggjit.egraph import saturate
 from eggjit.extract.forms import built

@@ -13,8 +13,8 @@ from jax import lax
 import eggjit
 from eggjit.check import assert_equivalent, disagreement, error_bounds
 from eggjit.check.arrays import Recipe
-from eggjit.check.growth import random_program
 from eggjit.check.oracle import first_mismatch
+from eggjit.check.random_programs import random_program
 from eggjit.check.signatures import Dice
 from eggjit.ir import Builder, Type, evaluate
 
@@ -80,10 +80,11 @@ SAME = {
     "gathered": (lambda t: jax.nn.one_hot(jnp.arange(2), 3) @ t, lambda t: t[:2], A),
     "scanned": (lambda a: lax.scan(lambda s, x: (s + x, x * 2), jnp.zeros(3), a)[1], lambda a: a + a, A),
     "looped": (lambda x: lax.while_loop(lambda y: y.sum() < 99, lambda y: y * 2, x), lambda x: x * 64, np.ones(3)),
-    "branched": (lambda x: lax.cond(x[0] > 0, jnp.sin, jnp.cos, x), lambda x: jnp.where(x[0] > 0, jnp.sin(x), jnp.cos(x)), V),
+    "branched": (lambda x: lax.cond(x[0] > 0, jnp.sin, abs, x), lambda x: jnp.where(x[0] > 0, jnp.sin(x), abs(x)), V),
     "foreign": (lambda x: jnp.sort(x * 3), lambda x: jnp.sort(x) * 3, V),
     "nested": (lambda p: {"y": p["w"] * p["s"]}, lambda p: {"y": p["s"] * p["w"]}, {"w": A, "s": 2.0}),
     "keyed": (lambda k, x: x + jax.random.normal(k), lambda k, x: jax.random.normal(k) + x, jax.random.key(0), V),
+    "split": (jax.random.split, lambda k: jax.random.split(k, 2), jax.random.key(0)),
     "abstract": (lambda x: x * 2, lambda x: x + x, jax.ShapeDtypeStruct((2,), jnp.float32)),
     "compiled": (softmax, eggjit.jit(softmax, kernels="always"), V),
 }  # fmt: skip
@@ -96,6 +97,7 @@ DIFFERENT = {
     "wrapped": (lambda i: i * 2 // 2, lambda i: i, INDICES),
     "scanned": (lambda a: lax.scan(lambda s, x: (s + x, s), jnp.zeros(3), a)[1], lambda a: a.cumsum(0), A),
     "foreign": (lambda x: jnp.sort(x * 3), lambda x: x * 3, V),
+    "key": (lambda k: jax.random.fold_in(k, 1), lambda k: k, jax.random.key(0)),
     "shape": (lambda x: x, lambda x: x[None], V),
     "tree": (lambda x: {"a": x}, lambda x: {"b": x}, V),
 }
@@ -115,7 +117,7 @@ def test_other_functions_fail(name):
 @pytest.mark.parametrize(
     ("g", "passes"),
     [
-        (lambda x: -(-x), ("exact", "stable", "fast")),
+        (lambda x: x * 1, ("exact", "stable", "fast")),
         (lambda x: x + 0, ("stable", "fast")),
         (lambda x: jnp.log(jnp.exp(x)), ("fast",)),
         (jnp.abs, ()),

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from eggjit.check.bounds import ANYTHING, Bounded, given, is_inexact, limits, magnitude, plain, rule_for, same
@@ -137,14 +138,25 @@ def strays(expected: Bounded, found: np.ndarray) -> np.ndarray:
 
 def loosened(expected: Bounded, found: Bounded) -> Bounded:
     """For equality over the reals: both sides round, and nothing is asked outside the domain."""
+    if not is_inexact(expected.value):
+        return expected._replace(error=expected.error + found.error)
     error = expected.error + np.where(np.isnan(found.error), 0.0, found.error)
     return expected._replace(error=np.where(np.isfinite(expected.value), error, ANYTHING))
 
 
+def bits(x: Any) -> bytes:
+    return np.asarray(jax.random.key_data(x) if jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key) else x).tobytes()
+
+
 def first_mismatch(expected: Sequence[Any], found: Sequence[Any]) -> Mismatch | None:
     """Holds each result to a `Bounded`, or to every bit of an array."""
-    for output, (x, y) in enumerate(zip(expected, map(np.asarray, found), strict=True)):
-        value = x.value if isinstance(x, Bounded) else np.asarray(x)
+    for output, (x, y) in enumerate(zip(expected, found, strict=True)):
+        value = x.value if isinstance(x, Bounded) else x
+        if type_of(value).kind == "?":  # a PRNG key, or another type that only passes through
+            if np.any(getattr(x, "error", 0)) or bits(value) == bits(y):
+                continue
+            return Mismatch(output, (), value, y, 0.0)
+        value, y = np.asarray(value), np.asarray(y)
         with np.errstate(all="ignore"):
             wrong = strays(x, y) if isinstance(x, Bounded) else differs(value, y)
         if wrong.any():

@@ -6,7 +6,8 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from eggjit.check.instances import Instance, applied, literal, trimmed
+from eggjit.check.grower import literal, trimmed
+from eggjit.check.instances import Instance, applied
 from eggjit.ir import DTYPES, OPS, Builder, IllTyped, Type
 from eggjit.rules import Rule
 from eggjit.rules.facts import Facts

@@ -4,7 +4,7 @@ import itertools
 import os
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from random import Random
 from typing import Any, NamedTuple
@@ -15,7 +15,7 @@ from hypothesis.errors import NoSuchExample
 
 from eggjit.check.arrays import STYLES, TAME, Recipe, simplified
 from eggjit.check.equivalence import listed
-from eggjit.check.instances import Instance, instances
+from eggjit.check.instances import Instance, instances, simpler_instances
 from eggjit.check.oracle import compare
 from eggjit.check.proof import Proof, prove
 from eggjit.check.strategies import recipes
@@ -102,7 +102,7 @@ def verdict(forms: Sequence[Rule], rules: RuleSet, examples: int, seed: int, pro
         try:
             drawn = list(instances(rule, facts, examples * (1 + members // 16), seed, refusals))
             total += len(drawn)
-            found = counterexample(rule, drawn, Random(seed))
+            found = counterexample(rule, facts, drawn, Random(seed))
             proof = prove(rule) if proofs and not found else Proof()
         except EggjitError as problem:
             return end("failed", problem.diagnostics[0].message)
@@ -130,7 +130,7 @@ def mismatch(rule: Rule, instance: Instance, args: Sequence[np.ndarray]) -> obje
     return f"the value {widened(value).tolist()!s:.300} does not have the fact {claim}"
 
 
-def counterexample(rule: Rule, drawn: Sequence[Instance], rng: Random) -> Counterexample | None:
+def counterexample(rule: Rule, facts: Sequence[Rule], drawn: Sequence[Instance], rng: Random) -> Counterexample | None:
     """Tries each instance on about four of Hypothesis's recipes."""
     failures, turns = [], itertools.cycle(drawn)
 
@@ -151,12 +151,17 @@ def counterexample(rule: Rule, drawn: Sequence[Instance], rng: Random) -> Counte
     except NoSuchExample:
         return None
     instance, recipe = failures[0]
-    smaller = sorted((other for other in drawn if weight(other) < weight(instance)), key=weight)[:60]
-    trials = ((other, recipe._replace(seed=seed)) for other in smaller for seed in range(8))
-    for other, again in itertools.chain(trials, failures):
-        if mismatch(rule, other, args := again.inputs(other.left)):
-            return shrunk(rule, other, args)
-    raise AssertionError("a failure did not repeat")
+    args = recipe.inputs(instance.left)
+
+    def first_failing(others: Iterable[Instance]) -> tuple[Instance, list[np.ndarray]] | None:
+        trials = ((other, recipe._replace(seed=seed).inputs(other.left)) for other in others for seed in range(8))
+        return next((trial for trial in trials if mismatch(rule, *trial)), None)
+
+    smaller = sorted((other for other in drawn if weight(other) < weight(instance)), key=weight)
+    instance, args = first_failing(smaller[:60]) or (instance, args)
+    while found := first_failing(simpler_instances(rule, instance.left, facts)):
+        instance, args = found
+    return shrunk(rule, instance, args)
 
 
 def weight(instance: Instance) -> tuple[int, int]:

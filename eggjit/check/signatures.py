@@ -5,6 +5,7 @@ A draw may be ill-typed, and is then drawn again. So each function need only be 
 
 import math
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from random import Random
 from typing import Any, NamedTuple
 
@@ -102,7 +103,7 @@ def pad(dice: Dice, y: Type, _: int) -> Signature:
 def concatenate(dice: Dice, y: Type, count: int) -> Signature:
     shape, axis = y.shape or (1,), dice.rng.randrange(len(y.shape) or 1)
     cuts = [0, *sorted(dice.rng.randint(0, shape[axis]) for _ in range(count - 1)), shape[axis]]
-    return [Type((*shape[:axis], b - a, *shape[axis + 1 :]), y.dtype) for a, b in zip(cuts, cuts[1:])], (axis,)
+    return [Type((*shape[:axis], b - a, *shape[axis + 1 :]), y.dtype) for a, b in pairwise(cuts)], (axis,)
 
 
 def reduction(dice: Dice, y: Type, _: int, count: int | None = None) -> Signature:

@@ -7,7 +7,8 @@ import numpy as np
 from hypothesis import strategies as st
 
 from eggjit.check.arrays import STYLES, TAME, Recipe
-from eggjit.check.growth import pruned, random_program
+from eggjit.check.grower import pruned
+from eggjit.check.random_programs import random_program
 from eggjit.check.signatures import Dice
 from eggjit.ir import Program, Type
 

@@ -1,11 +1,10 @@
 """Draws whole programs, from the outputs down."""
 
-from collections.abc import Container, Sequence
 from functools import cache
 
-from eggjit.check.instances import MAKERS, Grower, trimmed
+from eggjit.check.grower import MAKERS, Grower, trimmed
 from eggjit.check.signatures import Dice
-from eggjit.ir import Builder, Program, Type
+from eggjit.ir import Program, Type
 from eggjit.rules import load_rules
 from eggjit.rules.pattern import Pattern
 
@@ -50,13 +49,3 @@ def random_program(dice: Dice, max_ops: int) -> Program:
     while grower.ops > 0 and len(outputs) < 3:
         outputs.append(grower.leaf(dice.type(), 0))
     return trimmed(grower.builder, outputs)
-
-
-def pruned(program: Program, outputs: Sequence[int], cuts: Container[int] = ()) -> Program:
-    """The program with these values as its outputs, and those in `cuts` made inputs."""
-    builder = Builder(program.input_types)
-    values = list(builder.inputs)
-    for k, (op, args, attrs, kind) in list(enumerate(program.nodes))[len(values) :]:
-        is_cut = k in cuts and kind.kind != "?"
-        values.append(builder.input(kind) if is_cut else builder.add(op, [values[a] for a in args], *attrs))
-    return trimmed(builder, [values[k] for k in outputs])
