@@ -24,4 +24,5 @@ def define_primitive(name: str, staged: Callable[..., Any], batch_rule: Callable
 
 def marker_effects(ordered: bool) -> Any:
     """JAX refuses to run an I/O effect too often, as under a batched branch, and never drops a debugging one."""
-    return jax.make_jaxpr(lambda: (io_callback(list, [], ordered=ordered), jax.debug.callback(list)))().effects
+    nothing = lambda: None
+    return jax.make_jaxpr(lambda: (io_callback(nothing, None, ordered=ordered), jax.debug.callback(nothing)))().effects
