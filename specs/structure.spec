@@ -104,3 +104,21 @@ case block_diagonal
   jax     jax.scipy.linalg.block_diag(a, b) @ x
   fires   product_with_blocks
   saves   1.5
+
+case banded_matrix
+  given   x: f32[256, 256]
+  jax     (jnp.eye(256, k=1) - 2 * jnp.eye(256) + jnp.eye(256, k=-1)) @ x
+  uses    expand_band
+  needs   eye_diagonals shifted_diagonals masked_diagonals scaled_diagonals summed_diagonals
+  saves   10
+
+case overlapping_diagonals_may_cancel
+  given   d: f32[256], e: f32[256], x: f32[256, 256]
+  jax     (jnp.diag(d) - jnp.diag(e)) @ x
+  never   expand_band
+
+case sparse_matrix
+  given   w: f32[300], i: i32[300], j: i32[300], x: f32[256, 16]
+  jax     jnp.zeros((256, 256)).at[i, j].add(w) @ x
+  uses    sparse_product
+  lacks   f32[256, 256]

@@ -40,6 +40,14 @@ def is_symmetric(x: np.ndarray) -> bool:
     return x.shape == x.mT.shape and bool(((x == x.mT) | ((x != x) & (x.mT != x.mT))).all())
 
 
+def on_diagonals(known: tuple[int, ...] | None, kind: Type, claim: Iterable[int]) -> tuple[int, ...] | None:
+    return tuple(sorted(set(claim).intersection(claim if known is None else known))) if len(kind.shape) == 2 else None
+
+
+def offsets(x: np.ndarray) -> set[int]:
+    return {int(column - row) for row, column in np.argwhere(x != 0)}
+
+
 FACTS = {
     # No element is outside these. A NaN is not outside.
     "bounds": Fact(
@@ -52,6 +60,8 @@ FACTS = {
     "symmetric": matrix_fact(is_symmetric),
     "lower_triangular": matrix_fact(lambda x: not np.triu(x != 0, 1).any()),
     "upper_triangular": matrix_fact(lambda x: not np.tril(x != 0, -1).any()),
+    # All but these diagonals of a matrix are zero. None stands for all.
+    "diagonals": Fact(1, lambda _: None, on_diagonals, lambda x, known: known is None or offsets(x) <= set(known)),
 }
 # Other ways to state those. name: its count of arguments, and the facts that it makes of their syntax trees
 SHORTHANDS: dict[str, tuple[int, Callable[..., list[tuple[str, list[ast.expr]]]]]] = {

@@ -102,6 +102,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "is_lower_triangular": lambda x: x.graph.facts.ask("lower_triangular", x),
     "is_upper_triangular": lambda x: x.graph.facts.ask("upper_triangular", x),
     "is_diagonal": lambda x: all(x.graph.facts.ask(f"{side}_triangular", x) for side in ("lower", "upper")),
+    "diagonals_of": lambda x: x.graph.facts.ask("diagonals", x) or (),
     "is_constant": lambda x: x.type.kind in "biu" and low(x) == high(x),
     "is_nonnegative": lambda x: x.type.kind != "c" and low(x) >= 0,
     "is_positive": lambda x: x.type.kind != "c" and low(x) > 0,

@@ -30,6 +30,7 @@ __all__ = [
     "side_by_side",
     "solved_after",
     "solved_before",
+    "sparse_entries",
     "sum_spec",
     "terms",
     "transposition",
@@ -304,6 +305,23 @@ def scatter_as_delta(g: str, s: str, z: Term, updates: Term) -> Iterator[tuple[i
         (delta, shape), (spread, _) = (placed(labels, own + new, sizes) for labels in (index + "0", scatter.output))
         inputs = [spec.inputs[0] + "".join(fresh[: len(new)]), *spec.inputs[1:]]
         yield sizes["0"], delta, spread, shape, text(inputs, spec.output, precision_of(spec))
+
+
+def sparse_entries(g: str, s: str, z: Term, updates: Term) -> Iterator[tuple[int, Any, list[Taken], str, str]]:
+    """For a first operand scattered by two indices, of which the sum runs over the first's axis only.
+
+    Gives that axis's size, a view of its index beside the updates, how to gather the rest, and the two new specs.
+    """
+    spec = parse_spec(s)
+    if len(g) < 26 and all(len(set(labels)) == len(labels) and labels == labels.lower() for labels in spec.inputs):
+        indices, entries, _ = addressed(g, spec.inputs[0])
+        (summed, first), (kept, second) = indices.items()
+        if summed not in spec.output and kept in spec.output:
+            (_, scatter), results = taken(spec.output, {kept: second})
+            gathers = [taken(labels, indices) for labels in spec.inputs[1:]]
+            product = text([entries, *(labels for _, labels in gathers)], results, precision_of(spec))
+            beside = placed(first, entries, dict(zip(entries, updates.type.shape)))
+            yield z.type.shape[spec.inputs[0].index(summed)], beside, [how for how, _ in gathers], product, scatter
 
 
 def one_update_each(g: str, base: Term, updates: Term) -> Iterator[tuple[Axes, Axes, int]]:
