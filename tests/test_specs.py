@@ -57,7 +57,7 @@ class Run:
         self.names = re.findall(r"(\w+):", given)
         self.program = eggjit.parse(f"def main({given}):\n    return {''.join(case.values('ir')) or '()'}")
         for expression in case.values("jax"):
-            modules = {"jax": jax, "jnp": jax.numpy, "lax": jax.lax}
+            modules = {"jax": jax, "jnp": jax.numpy, "lax": jax.lax, "pin": eggjit.pin}
             function = eval(f"lambda {', '.join(self.names)}: ({expression})", modules)
             self.program = eggjit.trace(function)(*map(abstract, self.program.input_types))
         self.rules = folder / f"without_{without}.rules"
@@ -86,7 +86,7 @@ def words(value):
 
 
 def moves(run):
-    return {" -> ".join(move) for kernel in run.report.kernels for move in kernel.moves}
+    return [" -> ".join(move) for kernel in run.report.kernels for move in kernel.moves]
 
 
 def main_text(run):
@@ -101,7 +101,9 @@ EXPECT = {
     "has": lambda run, text: text in str(run.result),
     "lacks": lambda run, text: text not in main_text(run),
     "kernels": lambda run, count: len(run.report.kernels) == int(count),
-    "moves": lambda run, pairs: set(pairs.split(", ")) <= moves(run),
+    "moves": lambda run, pairs: set(pairs.split(", ")) <= set(moves(run)),
+    "only": lambda run, pairs: sorted(pairs.split(", ")) == sorted(moves(run)),
+    "units": lambda run, names: names.split(", ") == [kernel.unit for kernel in run.report.kernels],
     "saves": lambda run, factor: run.report.after.operations * float(factor) <= run.report.before.operations,
     "holds": Run.holds,
     "gives": lambda run, text: run.expression() == text,
@@ -123,6 +125,10 @@ def updated(text, name, expression):
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case.path.stem}:{case.name}")
 def test_spec(case, tmp_path):
+    for message in case.values("refused"):
+        with pytest.raises(eggjit.EggjitError, match=re.escape(message)):
+            Run(case, tmp_path)
+        return
     assert any(key in EXPECT for key, _ in case.fields), "the case expects nothing"
     run = Run(case, tmp_path)
     if os.environ.get("UPDATE_SPECS") and case.values("gives"):

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from eggjit.diagnostics import error, suggest
 from eggjit.ir import Node, Program
+from eggjit.ir.program import has_effects
 from eggjit.memory.routes import Routes
 from eggjit.rules import Rule, RuleSet
 from eggjit.rules.facts import Facts
@@ -100,7 +101,7 @@ class Memory:
         node = graph.nodes[k]
         if node.op == "pin":
             return within((self.require(node.attrs[0], "a pin"),), 1)
-        for rule in self.rules_for(node.op):
+        for rule in () if has_effects(node) else self.rules_for(node.op):
             for bound in search(rule.patterns[0], graph, k):
                 for _ in rule.outcomes(bound, [Term(graph, k)]):
                     ranks = ranks_in_pattern(rule, bound, node)

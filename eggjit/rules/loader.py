@@ -218,7 +218,8 @@ class Loader:
     def add(self, s: Statement, rule: Rule, left: list[ast.expr], right: list[ast.expr], guards: int) -> None:
         if sum(token == "for" for token, _ in s.tokens) > MAX_LOOPS:
             raise error("R002", f"a rule has over {MAX_LOOPS} `for` clauses", "split it", rule.place)
-        sides = Sides(s, self.families, self.definitions)
+        families = self.families | ({"primitive": ("primitive",)} if rule.kind == "place" else {})  # never rewritten
+        sides = Sides(s, families, self.definitions)
         forms, bound = sides.left(left)
         clauses = []
         if guards < len(s.text):  # they are parsed as the tail of a comprehension

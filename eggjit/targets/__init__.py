@@ -55,7 +55,9 @@ class Target:
 
 def target_at_hand(platform: str | None = None) -> str:
     """The shipped profile nearest to a platform. One with no back end borrows the GPU's costs, for algebra alone."""
-    return "cpu" if (platform or jax.default_backend()) == "cpu" else "h100"
+    if (platform or jax.default_backend()) == "cpu":
+        return "cpu"
+    return "h200" if "H200" in jax.local_devices()[0].device_kind else "h100"
 
 
 def load_target(target: "str | Path | Target") -> Target:
