@@ -90,7 +90,8 @@ class Source:
 
     def __init__(self, text: str, file: str, max_characters: int):
         self.file, text = file, limited(text, file, max_characters)
-        self.lines = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n").split("\n")
+        text = text.removeprefix("\ufeff").replace("\xa0", " ")  # as in text that was copied from a page
+        self.lines = text.replace("\r\n", "\n").replace("\r", "\n").split("\n")
 
     def at(self, line: int, column: int = 0) -> Place:
         line = min(max(line, 1), len(self.lines))

@@ -56,3 +56,18 @@ case other_transposes_stay
   given   m: i32[16, 16]
   jax     (m - m.T).T
   never   transpose_of_symmetric
+
+case reshape_through_map
+  given   m: f32[512, 256]
+  jax     jnp.exp(m).reshape(512, 32, 8).max(2)
+  fires   reshape_through_map
+
+case reshape_of_view
+  given   m: f32[16, 32]
+  jax     jnp.broadcast_to(m, (8, 16, 32)).reshape(8, 512)
+  fires   reshape_of_view
+
+case reshape_through_einsum
+  given   a: f32[512, 8], b: f32[8, 256]
+  jax     (a @ b).reshape(512, 32, 8)
+  fires   reshape_through_einsum

@@ -134,6 +134,7 @@ FEATURES = {
         "sin(x)",
         "x",
     ),
+    "as a page shows it": ("rule\xa0r (exact):\n\xa0\xa0sin(a)\xa0=> a", "sin(x)", "x"),
     "as Windows saves it": ("\ufeffrule r (exact):\r\n    sin(a) => a\r\n", "sin(x)", "x"),
 }
 

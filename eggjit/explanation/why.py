@@ -4,6 +4,7 @@ import ast
 import copy
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from eggjit.diagnostics import error, suggest
@@ -58,7 +59,7 @@ def verdict(name: str, rules: RuleSet, report: Report, target: Target, egraphs: 
     elif tally.matches:
         found = "nothing new", f"It matched {times(tally.matches)}, but its result was known to be equal already."
     else:
-        found = unmatched(forms, rules, egraphs())
+        found = unmatched(forms, rules, egraphs(), report.notes)
     return Verdict(name, *found, f"{rule.place.file}:{rule.place.line}")
 
 
@@ -69,14 +70,15 @@ def refused(tally: Tally) -> tuple[str, str]:
 
 
 def consulted(forms: Sequence[Rule], egraphs: Sequence[EGraph]) -> tuple[str, str]:
-    """A fact or a placement changes no e-graph, so it is tried here on every value."""
+    """Tries the left side and the guards on every value. This is all that can be said of a fact or a placement."""
     applied: set[tuple[EGraph, int]] = set()
     failed: list[Any] = []
     for graph in egraphs:
         for rule in forms:
             for value in list(graph.classes):
                 for bound in search(rule.patterns[0], graph, value):
-                    applied.update((graph, value) for _ in rule.outcomes(bound, [Term(graph, value)], failed))
+                    outcomes = replace(rule, results=()).outcomes(bound, [Term(graph, value)], failed)
+                    applied.update((graph, value) for _ in outcomes)
     if applied:
         return "applies", f"This `{forms[0].kind}` holds for {len(applied)} of the e-graph's values."
     if failed:
@@ -103,7 +105,7 @@ def prices(name: str, egraphs: Sequence[EGraph], target: Target) -> str:
     )
 
 
-def unmatched(forms: Sequence[Rule], rules: RuleSet, egraphs: Sequence[EGraph]) -> tuple[str, str]:
+def unmatched(forms: Sequence[Rule], rules: RuleSet, egraphs: Sequence[EGraph], notes: list[str]) -> tuple[str, str]:
     if absent := missing(forms, egraphs):
         return "no match", absent
     replacing = {rule.name for rule in rules.rules if rule.replaces}
@@ -115,6 +117,10 @@ def unmatched(forms: Sequence[Rule], rules: RuleSet, egraphs: Sequence[EGraph]) 
                     return "replaced", f"{spelled(part)} was replaced by {', '.join(takers)}. Match what that gives."
     if len(forms[0].patterns) > 1:
         return "no match", "Each pattern matches alone, but not with the same operands as the others."
+    if (tried := consulted(forms, egraphs))[0] == "guard":  # the search itself tests some guards
+        return tried
+    if spent := [note for note in notes if "budget" in note]:
+        return "budget", f"Its left side is in the e-graph, but {spent[0]}."
     stages = ", ".join(forms[0].stages or rules.stages)
     return "stage", f"Its left side is in the e-graph, but no output needed it in the stages where it runs: {stages}."
 
