@@ -3,6 +3,8 @@
 The interpreter checks values and races. Lowering checks layouts and shared memory.
 """
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -17,9 +19,9 @@ from eggjit.ir.types import KINDS, type_of, widened
 from eggjit.lower import gpu
 from eggjit.lower.describe import describe, is_short
 from eggjit.lower.facts import facts
-from eggjit.lower.gpu.choose import TYPES, plans
+from eggjit.lower.gpu.choose import TYPES, plans, ranked
 from eggjit.lower.gpu.loops import Loop
-from eggjit.lower.kernel import Unsupported
+from eggjit.lower.kernel import Schedule, Unsupported
 from eggjit.targets import load_target
 
 H100 = load_target("h100")
@@ -60,9 +62,13 @@ def gaussian(x, v):
     return jnp.exp(-distances(x, x)) @ v
 
 
+def first_where(found, axis):
+    return jnp.where(found, lax.broadcasted_iota(jnp.int32, found.shape, axis), 2**30).min(axis)
+
+
 def nearest(points, centres):
     d = distances(points, centres)
-    return jnp.where((d == d.min(1)[:, None]) | (d != d), jnp.arange(len(centres)), 2**30).min(1)
+    return first_where((d == d.min(1)[:, None]) | (d != d), 1)
 
 
 def logsumexp(x):
@@ -135,7 +141,8 @@ CASES = {
     "dense_gelu": (lambda x, w, b: jax.nn.gelu(x @ w + b), ROW, lambda n: [(n, 2 * n), (2 * n, n + 8), (n + 8,)]),
     "attention": (attention, HEAD_AND_ROW, lambda n: [(2, n, 64)] * 3),
     "window": (
-        lambda *qkv: attention(*qkv, lambda i, j: (j <= i + 3) & (j > i - 70)), HEAD_AND_ROW, lambda n: [(1, 2 * n, 24)] * 3,
+        partial(attention, visible=lambda i, j: (j <= i + 3) & (j > i - 70)), HEAD_AND_ROW,
+        lambda n: [(1, 2 * n, 24)] * 3,
     ),
     "attention_gradient": (attention_gradient, [HEAD_AND_ROW, (0, 3), (0, 3)], lambda n: [(1, n, 64)] * 4),
 }  # fmt: skip
@@ -177,9 +184,20 @@ def run(kernel, schedule, args):
     return results
 
 
+def schedules(kernel, exact, count):
+    """The starting schedule, and then tilings from all through the ranking, which larger sizes would choose."""
+    yield (start := gpu.schedule(kernel, H100, exact))
+    apart, rng = "apart" in start.settings, np.random.default_rng(0)
+    for _ in range(count - 1):
+        rankings = [ranked(plan, H100) for plan in plans(kernel, exact, apart)]
+        yield start._replace(
+            settings=gpu.settings_of([own[rng.integers(len(own))][1] for own in rankings], exact, apart)
+        )
+
+
 def check(body, kernel, args, exact=False, count=1):
     wanted = evaluate(body, args)
-    for schedule in gpu.schedules(kernel, H100, exact, count):
+    for schedule in schedules(kernel, exact, count):
         dtype = body.input_types[0].dtype
         tolerance = TOLERANCE["tf32" if (dtype, schedule.unit) == ("f32", "matrix") else dtype]
         assert_close(run(kernel, schedule, args), wanted, tolerance)
@@ -198,27 +216,54 @@ def test_every_alternative(name, dtype, n):
     check(*case(name, dtype, n), count=4)
 
 
-SPECIAL = [
-    0.0,
-    -0.0,
-    1.0,
-    -1.0,
-    0.5,
-    -2.5,
-    3.0,
-    1e-20,
-    31,
-    32,
-    33,
-    90.0,
-    -90.0,
-    2.0**31,
-    -(2.0**31),
-    1e30,
-    np.inf,
-    -np.inf,
-    np.nan,
-]
+@pytest.mark.parametrize(("groups", "stages"), [(1, 4), (2, 3), (3, 2)])
+def test_warpgroups_share_a_pipeline(groups, stages):
+    body, kernel, args = case("window", "bf16", 101)
+    schedule = Schedule(dict(rows=64, columns=32, groups=groups, stages=stages), 0)
+    assert_close(run(kernel, schedule, args), evaluate(body, args), TOLERANCE["bf16"])
+
+
+@pytest.mark.parametrize("name", ["norm_gradient", "mixture_gradient"])
+def test_sums_over_rows_in_one_launch_or_two(name):
+    body, kernel, args = case(name, "f32", 64)
+    for apart in (False, True):
+        own = plans(kernel, False, apart)
+        schedule = Schedule(gpu.settings_of([ranked(plan, H100)[0][1] for plan in own], False, apart), 0)
+        assert (len(own) > 1) == apart
+        assert_close(run(kernel, schedule, args), evaluate(body, args), TOLERANCE["f32"])
+
+
+@pytest.mark.parametrize(
+    ("function", "dtype", "axis"), [(jnp.argmax, "f32", 1), (jnp.argmin, "bf16", 1), (jnp.argmin, "f32", 0)]
+)
+def test_a_position_takes_one_pass_and_the_first_tie_or_nan(function, dtype, axis):
+    x = np.round(arrays("f32", (8, 9001))[0])
+    x[0], x[1], x[2, [8000, 5003, 5004]], x[3], x[4, 9000] = np.inf, -np.inf, np.nan, 0, -9
+    x[3, 1::2], x[5, 9000] = -0.0, 9
+    x = (x if axis else x.T).astype(DTYPES[dtype])
+    spread, extreme = partial(jnp.expand_dims, axis=axis), {jnp.argmax: jnp.max, jnp.argmin: jnp.min}[function]
+    _, kernel = kernel_of(lambda x: first_where((x == spread(extreme(x, axis))) | (x != x), axis), ROW, [x])
+    assert [sum(isinstance(step, Loop) for step in plan.steps) for plan in plans(kernel, False)] == [1]
+    np.testing.assert_array_equal(
+        run(kernel, gpu.schedule(kernel, H100, False), [x])[0], function(x.astype(np.float32), axis)
+    )
+
+
+def test_attention_to_huge_bfloat16_scores_is_finite():
+    _, kernel, (q, k, v) = case("attention", "bf16", 130)
+    (got,) = run(kernel, gpu.schedule(kernel, H100, False), [q * q.dtype.type(1e15), k * k.dtype.type(1e15), v])
+    assert np.abs(widened(np.asarray(got))).max() <= np.abs(widened(v)).max()
+
+
+def test_a_rounding_that_is_asked_for_is_kept():
+    body, kernel = kernel_of(
+        lambda x: jnp.abs(x * 3 - (x * 3).astype(jnp.bfloat16)).sum(1), ROW, args := arrays("f32", (4, 300))
+    )
+    check(body, kernel, args)
+
+
+SPECIAL = [0.0, -0.0, 1.0, -1.0, 0.5, -2.5, 3.0, 1e-20, 31, 32, 33, 90.0, -90.0]
+SPECIAL += [2.0**31, -(2.0**31), 1e30, np.inf, -np.inf, np.nan]
 ULPS = {"exp": 2, "exp2": 2, "expm1": 2, "log": 1, "log1p": 1, "tanh": 2, "logistic": 4, "erf": 2, "erfc": 4}
 ULPS |= {"sin": 2, "cos": 2, "rsqrt": 2, "pow": 4, "div": 2, "integer_pow": 4}
 
@@ -233,6 +278,7 @@ def test_every_elementwise_op(dtype, exact):
         args = list(OPS["convert"].evaluate([pairs], "i32" if dtype == "u32" else dtype).astype(DTYPES[dtype]))
     builder = Builder(map(type_of, args))
     outputs = {name: builder.add(name, [0, 1][:n]) for name, (n, kinds, *_) in MAPS.items() if KINDS[dtype] in kinds}
+    outputs.pop("rem" if KINDS[dtype] == "f" else "", None)
     outputs |= {other: builder.add("convert", [0], other) for other in sorted(TYPES - {dtype})}
     if dtype != "bool":
         outputs["integer_pow"] = builder.add("integer_pow", [0], -3 if KINDS[dtype] == "f" else 5)
@@ -269,7 +315,8 @@ def test_a_maximum_shares_its_pass(name, passes):
 
 
 def test_what_cannot_run_is_refused():
-    for function, dtype, reason in [(lambda x: x.prod(1), "f32", "multiplying"), (lambda x: x.max(1), "i8", "no i8")]:
+    refused = [(lambda x: x.prod(1), "f32", "multiplying"), (lambda x: x.max(1), "i8", "no i8")]
+    for function, dtype, reason in [*refused, (lambda x: lax.rem(x, x + 1), "f32", "remainder")]:
         _, kernel = kernel_of(function, ROW, arrays(dtype, (4, 100)))
         with pytest.raises(Unsupported, match=reason):
             gpu.schedule(kernel, H100, False)

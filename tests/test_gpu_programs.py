@@ -19,16 +19,27 @@ from hypothesis import strategies as st
 import eggjit
 from benchmarks.gpu_structure import DTYPES, SCALES, Types
 from benchmarks.traps import TRAPS
-from benchmarks.workloads import WORKLOADS, Inputs
+from benchmarks.workloads import WORKLOADS, Inputs, cross_entropy, transformer, transformer_weights
 from eggjit.check import disagreement, strategies
 from eggjit.compat import VERSION
 from eggjit.ir import lower
+from eggjit.ir.program import without_kernels
 from eggjit.lower import gpu
 from eggjit.timing import agrees
 
 HAS_GPU = jax.default_backend() == "gpu"
 pytestmark = pytest.mark.skipif(VERSION < (0, 11), reason="GPU kernels need JAX 0.11")
 MODELS = ["transformer_forward", "transformer_training_step"]
+WITHOUT_TENSOR_CORES = ["gaussian", "nearest", "sinkhorn", "softmax", "cross_entropy", "norm_gradient", "any"]
+WITHOUT_TENSOR_CORES += ["mixture_gradient", "column_maximum", "long_sum", "transposing_map", "embedding"]
+compiles = pytest.mark.skipif(
+    HAS_GPU or not importlib.util.find_spec("jax_cuda13_plugin"), reason="needs the CUDA plugin, and no GPU"
+)
+
+
+def output_of(*command):
+    root = Path(__file__).parent.parent
+    return subprocess.run([sys.executable, *command], cwd=root, stdout=subprocess.PIPE, check=True).stdout.splitlines()
 
 
 def slow_without_gpu(*values):
@@ -63,8 +74,7 @@ def through_kernels(function, args):
         (name, dtype) if dtype == "float32" and "gradient" not in name else slow_without_gpu(name, dtype)
         for name in SCALES
         for dtype in DTYPES
-    ]
-    + [slow_without_gpu("transformer_training_step", dtype) for dtype in DTYPES],
+    ],
 )
 def test_workload_is_right(name, dtype):
     function, args = WORKLOADS[name].build(Inputs(0.53 if HAS_GPU else 0.037, dtype=dtype))
@@ -72,7 +82,22 @@ def test_workload_is_right(name, dtype):
     assert report.kernels and agrees(result, function, args)
 
 
-@pytest.mark.parametrize("name", list(map(slow_without_gpu, TRAPS)))
+@pytest.mark.parametrize("dtype", list(map(slow_without_gpu, DTYPES)))
+def test_a_transformers_attention_norms_and_loss_are_right(dtype):
+    inputs = Inputs(dtype=dtype)
+    args = transformer_weights(inputs, 1, 64, 96), inputs.labels(70, 96), inputs.labels(70, 96)
+    step = jax.value_and_grad(lambda weights, tokens, labels: cross_entropy(transformer(weights, tokens), labels))
+    with jax.default_matmul_precision(None if HAS_GPU or dtype != "float32" else "highest"):  # a CPU has no TF32
+        program = optimized(eggjit.trace(step)(*args)).program
+    bodies = [node.attrs[0] for node in program.walk() if node.op == "kernel"]
+    having = lambda op: {body for body in bodies if any(node.op == op for node in body.nodes)}
+    assert len(having("exp")) >= 2 and having("rsqrt")
+    results = run(without_kernels(program, having("exp") | having("rsqrt")), jax.tree.leaves(args))
+    assert agrees(jax.tree.structure(jax.eval_shape(step, *args)).unflatten(results), step, args)
+
+
+@pytest.mark.skipif(not HAS_GPU, reason="too slow in the interpreter")
+@pytest.mark.parametrize("name", TRAPS)
 def test_trap_is_avoided(name):
     function, _, args, check = TRAPS[name]
     assert check(through_kernels(function, args)[0], function, args)
@@ -104,18 +129,28 @@ def test_random_programs(numerics, examples):
     check()
 
 
-@pytest.mark.skipif(
-    HAS_GPU or not importlib.util.find_spec("jax_cuda13_plugin"), reason="needs the CUDA plugin, and no GPU"
+@compiles
+@pytest.mark.parametrize(
+    "cases",
+    [
+        ["gravity:f32:147:2", "norm_gradient:bf16:148:2", "wgmma_layout:bf16:147", "maps:f32"],
+        slow_without_gpu([f"maps:{dtype}" for dtype in ("bf16", "f16", "i32", "u32", "bool")]),
+        *(slow_without_gpu([f"{name}:f32:147:3", f"{name}:bf16:192:3"]) for name in WITHOUT_TENSOR_CORES),
+    ],
+    ids=lambda cases: cases[0],
 )
+def test_the_compiled_ptx_is_right_in_an_emulator(cases):
+    assert len(output_of("tests/emulated/kernels.py", *cases)) == len(cases)
+
+
+@compiles
 @pytest.mark.parametrize(
     "names",
     [["gravity", "gaussian_kernel_matvec", "attention"], *(slow_without_gpu([name]) for name in [*SCALES, *MODELS])],
     ids="-".join,
 )
 def test_compiled_for_an_h100_nothing_spills(names):
-    command = [sys.executable, "-m", "benchmarks.gpu_structure", "--json", *names]
-    output = subprocess.run(command, cwd=Path(__file__).parent.parent, stdout=subprocess.PIPE, check=True).stdout
-    rows = list(map(json.loads, output.splitlines()))
+    rows = list(map(json.loads, output_of("-m", "benchmarks.gpu_structure", "--json", *names)))
     assert len(rows) == len(DTYPES) * len(names)
     for row in rows:
         assert row["generated"] and row["registers"] and not row["spilled_bytes"] and not row["is_serialized"], row

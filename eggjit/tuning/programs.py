@@ -51,7 +51,7 @@ def revised(reports: Sequence[KernelReport], chosen: dict[Any, Settings | None])
 
 
 def teams(program: Program) -> list[set[Any]]:
-    """Kernels, by their attributes, that compute the same value. XLA might round it otherwise, so it gets all or none."""
+    """The attributes of kernels that compute one value. XLA might round it otherwise, so it gets all or none."""
     graph, known = nx.Graph(), dict[Any, int]()
     for scope in (program, *(body for node in program.walk() if node.op != "kernel" for body in node.bodies)):
         names: list[Any] = []

@@ -7,13 +7,14 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from eggjit.ir import DTYPES
+from eggjit.ir.types import KINDS
 from eggjit.lower.gpu.estimate import Estimate, held_between_passes, profile
-from eggjit.lower.gpu.graph import Graph, Result, flatten, values_of
+from eggjit.lower.gpu.graph import Graph, flatten, values_of
 from eggjit.lower.gpu.launches import Launch, launches
 from eggjit.lower.gpu.loops import Loop, Step, loops, walk
 from eggjit.lower.gpu.shortcuts import EXTREMES
 from eggjit.lower.gpu.tiling import THREADS, Tiling, ceil_div
-from eggjit.lower.kernel import Axis, Kernel, Unsupported, Value, points
+from eggjit.lower.kernel import Axis, Kernel, Unsupported, Value
 from eggjit.lower.masks import bands
 from eggjit.targets import Target
 
@@ -37,7 +38,7 @@ class Plan(NamedTuple):
         folds = {fold for step in self.steps if isinstance(step, Loop) for fold in step.folds}
         values = values_of(self.launch.results)
         is_used = any(
-            x.op == "peak" and x.attrs[0] in {f.attrs[1] for f in folds} or folds & set(x.args) for x in values
+            (x.op == "peak" and x.attrs[0] in {f.attrs[1] for f in folds}) or folds & set(x.args) for x in values
         )
         is_used = is_used or any(fold.attrs[0] in EXTREMES for fold in folds)
         is_flat = all(step.folds for step in self.steps if isinstance(step, Loop))
@@ -48,6 +49,8 @@ class Plan(NamedTuple):
 def plans(kernel: Kernel, exact: bool, apart: bool = False) -> list[Plan]:
     if strange := sorted({x.dtype for x in kernel.values} - TYPES):
         raise Unsupported(f"GPU kernels have no {strange[0]}")
+    if any(x.op == "rem" and KINDS[x.dtype] == "f" for x in kernel.values):
+        raise Unsupported("GPU kernels have no remainder of floats")
     graph = Graph()
     results = flatten(graph, kernel, {} if exact else bands(kernel))
     if any(x.op == "reduce" and x.attrs[0] == "mul" for x in values_of(results)):
@@ -76,14 +79,18 @@ def ranked(plan: Plan, target: Target) -> list[tuple[float, Tiling]]:
 
 
 def varied(ranking: list[tuple[float, Tiling]], count: int) -> list[tuple[float, Tiling]]:
-    """The best few that differ in more than one setting from each better one, since near twins run alike."""
+    """The best few, without near twins of better ones, which would run alike."""
     chosen: list[tuple[float, Tiling]] = []
     for seconds, tiling in ranking:
         if len(chosen) == count or seconds > FAR_BEHIND * ranking[0][0]:
             break
-        if all(sum(map(operator.ne, tiling, other)) > 1 for _, other in chosen):
+        if not any(is_twin(tiling, other) for _, other in chosen):
             chosen.append((seconds, tiling))
     return chosen
+
+
+def is_twin(a: Tiling, b: Tiling) -> bool:
+    return (a.columns, a.groups) == (b.columns, b.groups) if a.stages else sum(map(operator.ne, a, b)) <= 1
 
 
 def matrix_tilings(plan: Plan) -> Iterator[Tiling]:

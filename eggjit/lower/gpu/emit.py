@@ -314,7 +314,7 @@ class Emitter:
 
     def across(self, op: str, x: Tile) -> Tile:
         """Folds each row."""
-        if x.array.dtype == bool:
+        if x.array.dtype == np.bool_:
             counts = self.maps.convert(x, np.int32)
             return self.maps.convert(self.across("maximum" if op == "bit_or" else "minimum", counts), bool)
         return Tile(OPS[REDUCTIONS[op]].lower([x.array], (COLUMNS,)), (ROWS,))

@@ -27,6 +27,7 @@ MAX_CODE = 12_000  # instructions written out
 MAX_TERMS = 1 << 16  # that one accumulator may take, one after another
 LINE = 128  # bytes that the first-level cache serves in a cycle
 MEMORY_LATENCY, CACHE_LATENCY = 900, 150  # cycles
+PIPELINE_TRIP = 120  # instructions for barriers, copies and descriptors
 MATRIX_SHARE = 0.85  # of a library's rate
 
 
@@ -169,7 +170,7 @@ class Estimate:
                 self.stalls += times * is_by_thread * (25 * math.log2(tiling.lanes)) / math.sqrt(len(loop.folds))
                 self.terms = max(self.terms, trips * width / (tiling.unit if loop.is_tiled else 1))
             columns, times = columns | {loop.axis: width if loop.is_tiled else 0}, times * trips
-            self.instructions += times * (0 if is_whole else 8 + 40 * bool(own.dots))
+            self.instructions += times * (0 if is_whole else 8 + PIPELINE_TRIP * bool(own.dots))
         work = sum(count * self.elements(axes, columns) for axes, count in own.work.items())
         registers += sum(count * self.elements(axes, columns) for axes, count in own.live.items())
         latency = 0
@@ -196,7 +197,8 @@ class Estimate:
             self.flops += times * 2 * tiling.rows * tile / rate
             self.fed += times * tile * DTYPES[dot.args[0].dtype].itemsize
             registers += self.elements(dot.args[0].axes, columns) / 2 if is_partial_dot(dot) else 0
-            latency += 100 + (MEMORY_LATENCY if is_whole or not loop else 0)
+            is_in_step = tiling.groups > 1 and tiling.stages < 3  # warpgroups then wait for each other
+            latency += 100 * (1 + is_in_step) + (MEMORY_LATENCY if is_whole or not loop else 0)
         self.instructions += times * work
         self.stalls += times * latency
         self.code += work

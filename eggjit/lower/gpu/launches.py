@@ -60,10 +60,10 @@ def launches(
             own.append(result)
             continue
         columns = axes_of(result.index).difference(rows)
-        if not columns or (not apart and len(columns) == 1 and points(columns) <= MAX_CROSSING):
-            if len(columns.union(*(axes_of(c.result.index) for c in crossings)).difference(rows)) <= 1:
-                crossings.append(crossing)
-                continue
+        held = columns.union(*(axes_of(c.result.index) for c in crossings)).difference(rows)
+        if len(held) <= 1 and (not columns or (not apart and points(columns) <= MAX_CROSSING)):
+            crossings.append(crossing)
+            continue
         values = cone([result.value])
         key = lambda axis, values=values: (sum(axis in x.axes and x.op != "load" for x in values), axis.size)
         major = max((axis for axis in result.index if isinstance(axis, Axis) and axis in columns), key=key)

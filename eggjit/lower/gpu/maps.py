@@ -21,12 +21,12 @@ from eggjit.lower.kernel import Value
 # What Mosaic lowers as the IR means it, for every type.
 NATIVE = {"add", "sub", "neg", "abs", "maximum", "minimum", "select", "eq", "ne", "lt", "le", "gt", "ge"}
 NATIVE |= {"bit_not", "bit_and", "bit_or", "bit_xor"}
+SAME_NAME = ("floor", "ceil", "sqrt", "exp", "expm1", "log", "log1p", "tanh", "erf", "erfc", "sin", "cos")
 LIBRARY = {
-    **{name: getattr(libdevice, name) for name in "floor ceil sqrt exp expm1 log log1p tanh erf erfc sin cos".split()},
+    **{name: getattr(libdevice, name) for name in SAME_NAME},
     "round_even": libdevice.roundeven,
     "round_away": libdevice.round,
     "pow": libdevice.powf,
-    "rem": arith.remf,
     "div": arith.divf,
 }
 PTX = {"exp2": "ex2.approx.ftz.f32", "rsqrt": "rsqrt.approx.ftz.f32"}
@@ -94,7 +94,7 @@ class Maps:
         is_float, number = jnp.issubdtype(dtype, jnp.floating), partial(constant, dtype=dtype)
         instruction = lambda build: self.tiles.instruction(build, meaning, *args)
         meaning = (lambda a, b, c: a * b + c) if op == "fma" else lambda *xs: OPS[op].lower(xs)
-        if dtype == bool and op in ("lt", "le", "gt", "ge"):
+        if dtype == np.bool_ and op in ("lt", "le", "gt", "ge"):
             return self(op, *(self.convert(x, np.int32) for x in args))
         if op in NATIVE or (op == "mul" and not is_float):
             return self.tiles.map(meaning, *args)
@@ -146,9 +146,9 @@ class Maps:
         meaning = partial(lax.convert_element_type, new_dtype=dtype)
         if source == dtype:
             return x
-        if dtype == bool:
+        if dtype == np.bool_:
             return self("ne", x, constant(0, source))
-        if source == bool:
+        if source == np.bool_:
             return self("select", x, constant(1, dtype), constant(0, dtype))
         if source.kind in "iu" and dtype.kind in "iu":
             return self.tiles.instruction(lambda register: register, meaning, x, dtype=dtype)

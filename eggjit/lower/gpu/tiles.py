@@ -148,7 +148,7 @@ class Tiles:
                     register = packed([read(element, piece) for piece in pieces]) if shape else read(element, pieces[0])
                 registers.append(
                     arith.trunci(like(register, ir.IntegerType.get_signless(1)), register)
-                    if dtype == bool
+                    if dtype == np.bool_
                     else register
                 )
             return registers
@@ -167,7 +167,7 @@ class Tiles:
 
         def build(layout: Any, memory: Any, values: Any, *starts: Any) -> None:
             for pieces, register in zip(accesses(layout, shape, memory, dtype, index, starts), values.registers.flat):
-                register = arith.extui(like(register, stored_type(dtype)), register) if dtype == bool else register
+                register = arith.extui(like(register, stored_type(dtype)), register) if dtype == np.bool_ else register
                 for piece, part in zip(pieces, [register] if pieces[0].count > 1 else elements(register)):
                     with contextlib.nullcontext() if piece.is_inside is None else utils.when(piece.is_inside):
                         llvm.store(part, piece.pointer, alignment=piece.alignment)
@@ -259,7 +259,7 @@ def coordinates(layout: Any, shape: tuple[int, ...]) -> tuple[list[Any], list[li
 
 
 def stored_type(dtype: Any) -> Any:
-    return utils.dtype_to_ir_type(jnp.int8 if dtype == bool else dtype)
+    return utils.dtype_to_ir_type(jnp.int8 if dtype == np.bool_ else dtype)
 
 
 def like(register: Any, element: Any) -> Any:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from eggjit.lower.gpu.loops import Loop
-from eggjit.lower.kernel import Axis, Buffer, Kernel, Stage, Store, Value
+from eggjit.lower.kernel import Buffer, Kernel, Stage, Store, Value
 from eggjit.lower.masks import Band, comparisons, decided
 
 
