@@ -53,6 +53,7 @@ class Case(NamedTuple):
     recipes: Sequence[Recipe]
     target: str = "cpu"
     runs: bool = True  # or is only interpreted
+    rules: Sequence[str] = ()  # beside the shipped ones
 
 
 def gradient(program: Program) -> Program:
@@ -81,7 +82,7 @@ def drawn(seed: int, among: Sequence[int] = LENGTHS) -> Case:
 
 def other_forms(case: Case, count: int) -> Iterator[Program]:
     """Forms from the e-graph under random costs. At other sizes or on another target, any might be the cheapest."""
-    egraph, rng = saturate(case.program, load_rules(), case.numerics).graph, Random(0)
+    egraph, rng = saturate(case.program, load_rules(case.rules), case.numerics).graph, Random(0)
     numbers = [k for k in range(len(egraph.nodes)) if k not in egraph.duplicates]
     owners, roots = list(map(egraph.find, numbers)), list(map(egraph.find, case.program.outputs))
     children = [tuple(map(egraph.find, egraph.nodes[k].args)) for k in numbers]
@@ -94,11 +95,11 @@ def other_forms(case: Case, count: int) -> Iterator[Program]:
 def fault(case: Case, seen: Counter[str]) -> str | None:
     """What is wrong with this case, if anything. `seen` counts what it reached."""
     program, numerics = case.program, case.numerics
-    # An einsum leaves open the order of its factors, and the interpreter has no wider type to hide that in.
-    is_open = any(node.op == "einsum" and node.type.dtype == "f64" for node in program.nodes)
+    # An einsum leaves open the order of its factors and terms, which the interpreter's float64 cannot always hide.
+    is_open = any(n.op == "einsum" and (len(n.args) > 2 or n.type.dtype == "f64") for n in program.nodes)
     held_to = "stable" if is_open and numerics == "exact" else numerics
     try:
-        optimized, report = eggjit.optimize(program, (), numerics, case.target, False, case.kernels)
+        optimized, report = eggjit.optimize(program, case.rules, numerics, case.target, False, case.kernels)
         seen.update({"kernels": len(report.kernels), **{f"rule {name}": 1 for name in report.rules_fired}})
         plain = eggjit.Program(optimized.nodes, optimized.outputs)  # it takes and gives flat arrays
         forms = dict.fromkeys([optimized, *other_forms(case, 2)])
@@ -143,6 +144,7 @@ def main() -> int:
     parser.add_argument("--seconds", type=float, default=float("inf"), help="stop early after this long")
     parser.add_argument("--reduce", type=float, default=20, help="seconds to spend on making each fault smaller")
     parser.add_argument("--lengths", type=int, nargs="+", default=LENGTHS, help="of the arrays' axes")
+    parser.add_argument("--rules", nargs="+", default=(), metavar="FILE", help="add these to the shipped rules")
     parser.add_argument("--target", default="cpu")
     parser.add_argument("--interpret", action="store_true", help="compile nothing: check the rewriting and the plans")
     args = parser.parse_args()
@@ -151,14 +153,14 @@ def main() -> int:
     for seed in range(args.first, args.first + args.count):
         if time.monotonic() > deadline:
             break
-        case = drawn(seed, args.lengths)._replace(target=args.target, runs=not args.interpret)
+        case = drawn(seed, args.lengths)._replace(target=args.target, runs=not args.interpret, rules=args.rules)
         if problem := fault(case, seen):
             case, problem = reduced(case, problem, args.reduce)
             print(f"seed {seed}, numerics={case.numerics}, kernels={case.kernels}\n{case.program}{problem}", flush=True)
         seen.update(programs=1, faults=bool(problem))
         if seen["programs"] % 100 == 0:
             jax.clear_caches()
-    names = {rule.name for rule in load_rules().of_kind("rule")}
+    names = {rule.name for rule in load_rules(args.rules).of_kind("rule")}
     idle = sorted(name for name in names if not seen[f"rule {name}"])
     print(", ".join(f"{key}: {seen[key]}" for key in ("programs", "faults", "kernels", "changed by XLA")))
     print(f"{seen['unbounded']} of {seen['elements']} output elements had no bound on ordinary inputs")

@@ -115,8 +115,7 @@ def monotone(node: Node, xs: Sequence[Bounded], value: Array) -> Bounded:
     centres, errors = [widened(x.value) for x in xs], [finite_part(x.error) for x in xs]
     if node.op == "exp2":  # computed as exp(x * log(2))
         errors[0] = errors[0] + limits(value)[0] * magnitude(centres[0])
-    ends = [(x - e, x + e) if e.any() else (x,) for x, e in zip(centres, errors)]
-    ends = [[np.where(e == 0, x, end) for end in pair] for x, e, pair in zip(centres, errors, ends)]
+    ends = [(x - e, np.where(e == 0, x, x + e)) if e.any() else (x,) for x, e in zip(centres, errors)]  # -0 + 0 is 0
     corners = [function(corner) for corner in itertools.product(*ends)]
     is_steady = np.logical_and.reduce([same(widened(c.astype(value.dtype)), widened(value)) for c in corners])
     error = np.where(is_steady, 0.0, ANYTHING)

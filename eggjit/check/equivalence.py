@@ -49,7 +49,11 @@ def assert_equivalent(
         def run(side: Callable[..., Any], args: Sequence[Any]) -> list[Any]:
             """Op by op, since within one executable XLA makes rewrites of its own."""
             args = [jax.numpy.asarray(x) for x in args]
-            return lower(side, args) if isinstance(side, Program) else jax.tree.leaves(side(*tree.unflatten(args)))
+            return (
+                lower(side, args)
+                if isinstance(side, Program)
+                else jax.tree.leaves(side(*jax.tree.unflatten(tree, args)))
+            )
 
         def problem_at(args: Sequence[Any]) -> object:
             if numerics == "exact":

@@ -71,9 +71,8 @@ class Grower:
     def signature(self, pattern: Pattern, op: str, kind: Type, bound: Bindings) -> Signature | None:
         count = len(pattern.operands)
         if pattern.rest:
-            count = max(
-                count, self.dice.rng.choice(COUNTS.get(op) or ([2, 3] if OPS[op].arity is None else [OPS[op].arity]))
-            )
+            arity = OPS[op].arity
+            count = max(count, self.dice.rng.choice(COUNTS.get(op, (2, 3))) if arity is None else arity)
         if pattern.form == "literal":
             assert pattern.attrs
             return literal(pattern.attrs[0], kind)

@@ -36,7 +36,7 @@ def with_low_thresholds(rule: Rule) -> Rule:
                 return ast.BoolOp(op, list(map(lowered, values)))
             case ast.Compare(ast.Call(ast.Name("size")) as size, [ast.Gt() | ast.GtE()], [limit]) | ast.Compare(
                 limit, [ast.Lt() | ast.LtE()], [ast.Call(ast.Name("size")) as size]
-            ) if isinstance(limit, ast.Constant) and type(limit.value) in (int, float) and limit.value > LARGE:
+            ) if isinstance(limit, ast.Constant) and isinstance(limit.value, int | float) and limit.value > LARGE:
                 return ast.Compare(size, [ast.GtE()], [ast.Constant(4)])
         return test
 
@@ -49,7 +49,7 @@ def numbers_in(rule: Rule) -> list[float]:
     attrs = [attr for top in rule.patterns for pattern in top.walk() for attr in pattern.attrs or ()]
     for attr in attrs:
         attrs += attr if type(attr) is tuple else ()
-    numbers = [n for n in (*found, *attrs) if type(n) in (int, float) and math.isfinite(n)]
+    numbers: list[Any] = [n for n in (*found, *attrs) if type(n) in (int, float) and math.isfinite(n)]
     return [m for n in numbers for m in ((n - 1, n, n + 1) if type(n) is int else (n / 2, n * 0.9, n, n * 2))]
 
 
