@@ -1,5 +1,6 @@
 import functools
 import warnings
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 
 import eggjit
+from eggjit.ir import OPS
 from eggjit.ir.control import KERNEL_CALLS
 from eggjit.verify import NotVerified, VerificationError, culprits
 
@@ -84,9 +86,10 @@ def test_a_wrong_kernel_is_found_among_right_ones(monkeypatch):
     assert found.cause == "kernel" and [has_tanh(body) for body in found.kernels] == [True]
 
 
-def test_xlas_own_fault_is_a_warning():
+def test_xlas_own_fault_is_a_warning(monkeypatch):
+    monkeypatch.setitem(OPS, "sin", replace(OPS["sin"], evaluate=OPS["cos"].evaluate))  # so that XLA seems wrong
     with pytest.warns(NotVerified, match="`jax.jit` is no nearer"):
-        eggjit.jit(lambda x: jnp.log(jnp.exp(x)), verify=True)(X * 1000)  # XLA folds this to x
+        eggjit.jit(lambda x: jnp.sin(x), verify=True)(X)
 
 
 def test_a_call_that_cannot_be_verified_says_so_and_runs_once():
