@@ -8,7 +8,10 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
-pytestmark = pytest.mark.skipif(not importlib.util.find_spec("netket"), reason="NetKet is not installed")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not importlib.util.find_spec("netket"), reason="NetKet is not installed"),
+]
 
 
 def run(*args):
@@ -38,7 +41,10 @@ def compare_dense_matrices():
     spins, balanced = nk.hilbert.Spin(0.5, 9), nk.hilbert.Spin(0.5, 8, total_sz=0)
     bosons = nk.hilbert.Fock(3, 4, n_particles=4)
     zz, exchange = emit(element=lambda a, b: a * b), emit(swap(), 2, where=lambda a, b: a != b)
-    hops = emit(shift(-1, 1), lambda a, b: jnp.sqrt(a * (b + 1))), emit(shift(1, -1), lambda a, b: jnp.sqrt(b * (a + 1)))
+    hops = (
+        emit(shift(-1, 1), lambda a, b: jnp.sqrt(a * (b + 1))),
+        emit(shift(1, -1), lambda a, b: jnp.sqrt(b * (a + 1))),
+    )
     models = {
         "ising": (
             nk.operator.Ising(spins, square, h=0.7),
