@@ -16,7 +16,6 @@ from jax.experimental import checkify, io_callback
 
 import eggjit
 from eggjit import residuals, staging
-from eggjit.options import Pass
 
 always = functools.partial(eggjit.jit, kernels="always")
 rng = np.random.default_rng(0)
@@ -136,6 +135,8 @@ def test_donation():
 
 
 def test_weak_types_complex_numbers_and_keys():
+    key = jax.random.key(1)
+    check(lambda x: work(x + jax.random.uniform(key, x.shape)), X)
     check(lambda x, s: (work(x), s * 2, jnp.sin(s)), X, 1.5)
     check(lambda x: jnp.fft.fft(work(x) * 1j) @ (x + 1j), X)
     check(lambda x, k: (work(x + jax.random.normal(k, x.shape)), jax.random.split(k)), X, jax.random.key(0))
@@ -158,7 +159,7 @@ def test_strict_promotion_is_for_the_users_code_only():
 
 def test_closed_over_arrays_are_inputs_of_the_program():
     seen = []
-    spy = Pass("spy", lambda program, job: seen.append(program) or program, before="lookup")
+    spy = eggjit.Pass("spy", lambda program, job: seen.append(program) or program, before="lookup")
     for table in (X, np.asarray(Y)):
         f = lambda x, table=table: lax.scan(lambda c, _: (work(c * table) / 9, None), x @ table, length=2)[0]
         assert_same(always(f, passes=[spy])(X), f(X))
@@ -201,6 +202,28 @@ def test_effects_run_once_and_in_order(capsys):
     jax.effects_barrier()
     assert (seen, capsys.readouterr().out.split()) == (["twice", "twice", 0, 1, 2], ["first", "inside", "last"])
     assert_same(got, work(-work(work(X))))
+
+
+def test_unordered_effects_in_loops_are_not_dropped():
+    seen = []
+
+    def f(x):
+        note = lambda k: jax.debug.callback(lambda k: seen.append(int(k)), k)
+        lax.scan(lambda _, k: (note(k), None), None, jnp.arange(2))
+        lax.while_loop(lambda k: k < 4, lambda k: note(k) or k + 1, 2)
+        lax.cond(x[0, 0] < 99, note, lambda k: None, 4)
+        return work(x)
+
+    assert has_kernel(always(f), X)
+    jax.block_until_ready(always(f)(X))
+    jax.effects_barrier()
+    assert sorted(seen) == [0, 1, 2, 3, 4]
+
+
+def test_it_can_be_pickled_as_jit_can():
+    cloudpickle = pytest.importorskip("cloudpickle")
+    copy = cloudpickle.loads(cloudpickle.dumps(always(lambda x: jnp.tanh(x[:, None] - x[None]).sum(1))))
+    assert_same(copy(X), work(X))
 
 
 def test_programs_that_differ_only_in_a_callback_are_not_confused():

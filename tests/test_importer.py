@@ -23,6 +23,8 @@ MODELLED = {
     "clipped gather": lambda x, i: x[i],
     "filled gather": lambda x, i: x.at[:, i].get(mode="fill", fill_value=7),
     "batched gather": lambda x, i: jnp.take_along_axis(x, i[:4, None], 1),
+    "dynamic index": lambda x, i: [lax.dynamic_slice(x, (i[k], i[k - 1]), (1 + 3 * (k % 2), 1)) for k in range(4)],
+    "tile": lambda x, i: jnp.tile(x, (2, 1, 3)),
     "scatter": lambda x, i: x.at[i].add(1.0),
     "layout": lambda x, i: jnp.stack(jnp.split(jnp.pad(x.T, 1)[::2], 2, 1), 1).reshape(-1),
     "mixed product": lambda x, i: lax.dot(x, x.T.astype(jnp.bfloat16), preferred_element_type=np.float32),

@@ -5,7 +5,6 @@ import pytest
 import eggjit
 from eggjit import pipeline
 from eggjit.ir import Builder, Node, Program
-from eggjit.options import Pass
 
 PROGRAM = eggjit.parse("def main(x: f32[3]):\n    return sin(x)")
 
@@ -17,7 +16,7 @@ def sines_to_cosines(program, job):
 
 
 def counting(calls, name, **more):
-    return Pass(name, lambda program, job: calls.append(name) or program, **more)
+    return eggjit.Pass(name, lambda program, job: calls.append(name) or program, **more)
 
 
 def test_passes_outside_the_cache_run_every_time():
@@ -37,11 +36,11 @@ def test_passes_outside_the_cache_run_every_time():
 
 def test_a_pass_can_be_replaced_and_is_part_of_the_key():
     assert eggjit.optimize(PROGRAM).program == PROGRAM
-    assert "cos" in str(eggjit.optimize(PROGRAM, passes=[Pass("rewrite", sines_to_cosines)]).program)
+    assert "cos" in str(eggjit.optimize(PROGRAM, passes=[eggjit.Pass("rewrite", sines_to_cosines)]).program)
 
 
 def test_jit_runs_what_a_pass_gives():
-    fast = eggjit.jit(jnp.sin, passes=[Pass("swap", sines_to_cosines)])
+    fast = eggjit.jit(jnp.sin, passes=[eggjit.Pass("swap", sines_to_cosines)])
     np.testing.assert_allclose(fast(np.zeros(3, np.float32)), 1)
 
 
@@ -63,13 +62,17 @@ def ill_typed(program, job):
 @pytest.mark.parametrize("run", [lambda program, job: 1 / 0, lambda program, job: None, ill_typed])
 def test_a_failure_names_its_pass(run):
     with pytest.raises((ZeroDivisionError, eggjit.EggjitError)) as problem:
-        eggjit.optimize(PROGRAM, passes=[Pass("mine", run)])
+        eggjit.optimize(PROGRAM, passes=[eggjit.Pass("mine", run)])
     assert problem.value.__notes__ == ["in eggjit's pass `mine`"]
 
 
 @pytest.mark.parametrize(
     ("given", "words"),
-    [(Pass("a", print, "fuze"), "did you mean `fuse`"), (Pass("store", print), "a place"), (print, "not a pass")],
+    [
+        (eggjit.Pass("a", print, "fuze"), "did you mean `fuse`"),
+        (eggjit.Pass("store", print), "a place"),
+        (print, "not a pass"),
+    ],
 )
 def test_bad_passes_are_refused(given, words):
     with pytest.raises(eggjit.EggjitError, match=words):

@@ -65,6 +65,7 @@ class Importer(ArrayBuilder):
         super().__init__()
         self.platform, self.context, self.outside, self.path = platform, context, outside, path
         self.captures = outside.captured if outside and not path else None
+        self.depth = len(path)
         self.constants: dict[int, int] = {}
         self.paths: dict[int, Path] = {}  # of the equation that made each node
         self.outputs: list[int] = []
@@ -135,7 +136,7 @@ class Importer(ArrayBuilder):
         assert self.outside
         number = self.outside.numbers.setdefault(id(eqn), len(self.outside.opaque))
         if number == len(self.outside.opaque):
-            self.outside.opaque.append((*self.path[:-1], eqn))
+            self.outside.opaque.append((*self.path[self.depth : -1], eqn))
         return self.items(
             self.add("primitive", args, foreign.OPAQUE, (("number", number),), is_effectful(eqn), tuple_of(*types))
         )

@@ -172,6 +172,24 @@ def slice_(
     return b.add("slice", args, tuple(map(ints, ranges)))
 
 
+def dynamic_slice(b: ArrayBuilder, args: list[int], out: Type, slice_sizes: Any) -> int:
+    """Only `x[i]`, which is a gather: both clamp the index."""
+    shape = b.type(args[0]).shape
+    picked = [axis for axis, size in enumerate(shape) if slice_sizes[axis] != size]
+    kept = [axis for axis in range(len(shape)) if axis not in picked]
+    if not 0 < len(picked) <= 10 or any(slice_sizes[axis] != 1 for axis in picked):
+        raise NotModelled
+    own = "".join(str(picked.index(axis)) if axis in picked else LETTERS[axis] for axis in range(len(shape)))
+    spec = Spec((own, *[""] * len(picked)), "".join(LETTERS[axis] for axis in kept))
+    return b.view(b.add("gather", [args[0], *(args[1 + axis] for axis in picked)], spec.canonical()), kept, out.shape)
+
+
+def tile(b: ArrayBuilder, args: list[int], out: Type, reps: Any) -> int:
+    shape = b.type(args[0]).shape
+    repeated = b.view(args[0], range(1, 2 * len(shape), 2), [size for pair in zip(reps, shape) for size in pair])
+    return b.add("reshape", [repeated], out.shape)
+
+
 def pad(b: ArrayBuilder, args: list[int], _: Type, padding_config: Any) -> int:
     if any(between for _, _, between in padding_config):
         raise NotModelled
@@ -239,6 +257,8 @@ TRANSLATIONS: dict[str, tuple[Callable[..., Any], str]] = {
     "squeeze": (lambda b, args, out, dimensions: b.squeeze(args[0], dimensions), "dimensions"),
     "reshape": (lambda b, args, out, new_sizes: b.add("reshape", args, out.shape), "new_sizes"),
     "slice": (slice_, "start_indices limit_indices strides"),
+    "dynamic_slice": (dynamic_slice, "slice_sizes"),
+    "tile": (tile, "reps"),
     "pad": (pad, "padding_config"),
     "concatenate": (lambda b, args, out, dimension: b.add("concatenate", args, int(dimension)), "dimension"),
     "stack": (stack, "axis"),
