@@ -89,6 +89,15 @@ def test_a_wrong_kernel_is_dropped(clock, monkeypatch):
     assert not kernels(program) and "differed" in report.notes[0]
 
 
+def test_a_result_that_is_all_cancellation_is_not_taken_for_wrong():
+    args = [jnp.asarray(RNG.standard_normal((64, 999), np.float32))]
+    centred = lambda x: x - x.mean(1, keepdims=True)
+    theirs, reordered = (lambda x: [centred(x).sum(1)]), (lambda x: [centred(x)[:, ::-1].cumsum(1)[:, -1]])
+    assert trials.distance(*(np.asarray(f(*args)[0]) for f in (reordered, theirs))) > 0.1
+    assert trials.agree(reordered, theirs, args, 1e-3)
+    assert not trials.agree(lambda x: [centred(x)[:, 1:].sum(1)], theirs, args, 1e-3)
+
+
 def test_a_spent_budget_times_nothing_and_is_not_remembered(clock):
     program, _ = tuned(tune=1e-9)
     assert not clock.timed and bool(kernels(program)) == (TARGET.platform == "cpu")

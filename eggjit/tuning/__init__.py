@@ -157,8 +157,8 @@ class Tuner:
             if small is body:
                 return self.raced(body, {repr(each): candidate(body, each) for each in schedules}, XLA not in known)
             # XLA's version cannot run at full size, so a right kernel wins, with the schedule that it has.
-            found = self.raced(small, {"small": candidate(small, self.schedules(small, rows)[0])}, True)["small"]
-            return dict.fromkeys(map(repr, schedules), found) | {XLA: sys.float_info.max}
+            outcome = self.raced(small, {"small": candidate(small, self.schedules(small, rows)[0])}, True)["small"]
+            return {XLA: sys.float_info.max, **{repr(each): outcome for each in schedules}}
         except (jax.errors.JaxRuntimeError, Unsupported) as problem:
             return {XLA: f"its trial failed: {str(problem).splitlines()[0]}"}
 
@@ -166,7 +166,7 @@ class Tuner:
         theirs = trials.compiled(body, self.device)
         for is_positive in (False, True):  # a logarithm of negative numbers would leave nothing to compare
             args = trials.arguments(body, self.device, is_positive)
-            if trials.is_finite(wanted := trials.sampled(theirs(*args))):
+            if trials.is_finite(trials.sampled(theirs(*args))):
                 break
         has_tf32 = self.device.platform != "cpu" and any(map(multiplies_matrices, body.nodes))
         tolerance = trials.tolerance_of(body, has_tf32)
@@ -175,7 +175,7 @@ class Tuner:
             if not is_first and not self.has_time("other schedules"):
                 break
             ours = trials.compiled(candidate, self.device)
-            if not all(trials.agree(*pair, tolerance) for pair in zip(trials.sampled(ours(*args)), wanted)):
+            if not trials.agree(ours, theirs, args, tolerance):
                 warnings.warn(f"eggjit dropped a kernel that disagreed with XLA:\n{candidate}", stacklevel=1)
                 return found | {name: "its results differed from XLA's"}
             found[name] = trials.seconds(ours, args)

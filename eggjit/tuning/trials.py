@@ -22,6 +22,7 @@ SIZE_STEP = 128  # a size shrinks by multiples of this, so that its ragged edge 
 SIZED = {"view": 1, "full": 1, "iota": 0, "one_hot": 0}  # the attribute that holds sizes
 # Relative errors, in the norm. They tell a wrong result from a right one, and are no bound on rounding.
 TOLERANCE = {"bf16": 1e-1, "f16": 2e-2, "tf32": 2e-2, "f32": 1e-3, "f64": 1e-9}
+NOISE_FACTOR = 4
 
 Compiled = Callable[..., Sequence[Any]]
 
@@ -81,25 +82,47 @@ def tolerance_of(program: Program, has_tf32: bool) -> float:
 
 def sampled(results: Sequence[Any]) -> list[np.ndarray]:
     """Copies on the host. Of a large array, its start, its end and elements all through it."""
-    flat = (np.asarray(x).reshape(-1) for x in results)
-    spread = lambda x: np.concatenate([x[:POOL], x[:: len(x) // POOL | 1], x[-POOL:]])
-    return [spread(x) if len(x) > 4 * POOL else x for x in flat]
+    spread = lambda x: jnp.concatenate([x[:POOL], x[:: len(x) // POOL | 1], x[-POOL:]])
+    return [np.asarray(spread(x.reshape(-1)) if x.size > 4 * POOL else x).reshape(-1) for x in results]
 
 
 def is_finite(results: Sequence[np.ndarray]) -> bool:
     return all(np.isfinite(x.astype(np.float64)).all() for x in results if jnp.issubdtype(x.dtype, jnp.floating))
 
 
-def agree(got: np.ndarray, wanted: np.ndarray, tolerance: float) -> bool:
-    if not jnp.issubdtype(wanted.dtype, jnp.floating):  # near-ties among floats may fall the other way
-        return bool(np.sum(got != wanted) <= math.ceil(tolerance * wanted.size) * (wanted.size > 1))
+def nudged(args: Sequence[Any], tolerance: float) -> list[Any]:
+    """Floats moved by about as much as rounding moves them."""
+    rng = np.random.default_rng(1)
+
+    def nudge(x: Any) -> Any:
+        size = max(float(jnp.finfo(x.dtype).eps), tolerance / 100)
+        factors = np.resize(1 + size * rng.standard_normal(min(x.size, POOL)), x.shape)
+        return jax.device_put((np.asarray(x) * factors).astype(x.dtype), x.sharding)
+
+    return [nudge(x) if jnp.issubdtype(x.dtype, jnp.floating) else x for x in args]
+
+
+def distance(got: np.ndarray, wanted: np.ndarray) -> float:
+    """The relative error in the norm, or the share of integers that differ."""
+    if not jnp.issubdtype(wanted.dtype, jnp.floating):
+        return float(np.mean(got != wanted))
     got, wanted = got.astype(np.float64), wanted.astype(np.float64)
     finite = np.isfinite(wanted)
     if not np.array_equal(np.isfinite(got), finite):
-        return False
+        return math.inf
     scale = np.abs(wanted[finite]).max(initial=0) or 1  # or the squares could overflow
     got, wanted = got[finite] / scale, wanted[finite] / scale
-    return bool(np.linalg.norm(got - wanted) <= tolerance * np.linalg.norm(wanted))
+    return float(np.linalg.norm(got - wanted)) / max(float(np.linalg.norm(wanted)), 1)
+
+
+def agree(ours: Compiled, theirs: Compiled, args: Sequence[Any], tolerance: float) -> bool:
+    """A result that is all cancellation, or a near-tie, may differ as much as `theirs` does when nudged."""
+    wanted = sampled(theirs(*args))
+    errors = list(map(distance, sampled(ours(*args)), wanted))
+    if max(errors) <= tolerance:
+        return True
+    noise = map(distance, sampled(theirs(*nudged(args, tolerance))), wanted)
+    return all(error <= max(tolerance, NOISE_FACTOR * own) and error < math.inf for error, own in zip(errors, noise))
 
 
 def fits(program: Program, target: Target, device: Any) -> bool:

@@ -22,7 +22,7 @@ ROUNDINGS = {"rni": np.rint, "rzi": np.trunc, "rmi": np.floor, "rpi": np.ceil}
 MAPS = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "abs", "xor")},
     **{"and": operator.and_, "or": operator.or_, "not": operator.invert, "min": np.fmin, "max": np.fmax},
-    **{"ex2": np.exp2, "lg2": np.log2, "sqrt": np.sqrt, "rsqrt": lambda x: x**-0.5, "rcp": lambda x: 1 / x},
+    **{"ex2": np.exp2, "lg2": np.log2, "sqrt": np.sqrt, "rsqrt": lambda x: 1 / np.sqrt(x), "rcp": lambda x: 1 / x},
     **dict.fromkeys(["fma", "mad"], lambda a, b, c: a * b + c),
     "rem": np.fmod,
     "div": lambda a, b: a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b,
@@ -148,25 +148,24 @@ class Machine:
         if name[1].startswith("param"):
             return np.full(len(self.thread), int(re.search(r"(\d+)]", place)[1]) + 1 << BUFFER_SHIFT, np.uint64)
         base, _, offset = place.strip("[]").partition("+")
-        address = (self.bits(base, "b64").astype(np.int64) + int(offset or 0))[self.active]
-        parts, size = re.findall(r"[^{},\s]+", data), size_of(kind)
-        if not address.size:
-            return []
-        assert not (address % (size * len(parts))).any(), f"{name} is not aligned"
-        if name[1].startswith("shared"):
-            memory, address = self.shared, address + self.thread[self.active] // THREADS * SHARED_BYTES
-        else:
-            (number,) = np.unique(address >> BUFFER_SHIFT)
-            memory, address = self.buffers[number - 1].reshape(-1).view(np.uint8), address - (number << BUFFER_SHIFT)
-        assert address.max() + size * len(parts) <= len(memory), f"{name} is outside its buffer"
-        words, loaded = memory[: len(memory) // size * size].view(f"u{size}"), []
-        for k, part in enumerate(parts):
-            if name[0] == "st":
-                words[address // size + k] = self.bits(part, kind)[self.active]
+        addresses, size = self.bits(base, "b64").astype(np.int64) + int(offset or 0), size_of(kind)
+        parts = re.findall(r"[^{},\s]+", data)
+        loaded = np.zeros((len(parts) * (name[0] == "ld"), len(self.thread)), np.uint64)
+        for number in np.unique(addresses[self.active] >> BUFFER_SHIFT):
+            own = self.active & (addresses >> BUFFER_SHIFT == number)
+            if name[1].startswith("shared"):
+                memory, address = self.shared, addresses[own] + self.thread[own] // THREADS * SHARED_BYTES
             else:
-                loaded.append(np.zeros(len(self.thread), np.uint64))
-                loaded[-1][self.active] = words[address // size + k].view(f"{'i' if kind[0] == 's' else 'u'}{size}")
-        return loaded
+                memory, address = self.buffers[number - 1].reshape(-1), addresses[own] - (number << BUFFER_SHIFT)
+            assert not (address % (size * len(parts))).any(), f"{name} is not aligned"
+            assert address.max() + size * len(parts) <= memory.nbytes, f"{name} is outside its buffer"
+            words = memory.view(np.uint8)[: memory.nbytes // size * size].view(f"u{size}")
+            for k, part in enumerate(parts):
+                if name[0] == "st":
+                    words[address // size + k] = self.bits(part, kind)[own]
+                else:
+                    loaded[k, own] = words[address // size + k].view(f"{'i' if kind[0] == 's' else 'u'}{size}")
+        return list(loaded)
 
 
 def computed(name, xs):
@@ -185,6 +184,9 @@ def computed(name, xs):
         return sum((both >> 8 * (xs[2] >> 4 * k & 7) & 255) << 8 * k for k in range(4))
     function = {"min": np.minimum, "max": np.maximum}[op] if "NaN" in name else MAPS[op]
     result = function(*xs)
+    if op in ("min", "max") and "f" in kind:  # -0 is less than 0
+        is_first = np.signbit(xs[0]) == (op == "min")
+        result = np.where(xs[0] == xs[1], np.where(is_first, xs[0], xs[1]), result)
     if "rm" in name:  # rounded down
         nearest = result.astype(np.float32)
         result = np.where(nearest > result, np.nextafter(nearest, np.float32(-np.inf)), nearest)

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, cast
 
 import jax
 
@@ -64,7 +64,7 @@ def call(kernel: Kernel, settings: Mapping[str, int], operands: Sequence[Any]) -
     from eggjit.lower.gpu.emit import emit
 
     exact = bool(settings.get("exact"))
-    interpret = plgpu.InterpretGPUParams(detect_races=True) if INTERPRETING.get() else None
+    interpret = cast(Any, plgpu).InterpretGPUParams(detect_races=True) if INTERPRETING.get() else None
     arrays = dict(zip(kernel.inputs, operands))
     for number, plan in enumerate(plans(kernel, exact, bool(settings.get("apart")))):
         defaults = dict.fromkeys(Tiling._fields, 0) | Tiling._field_defaults

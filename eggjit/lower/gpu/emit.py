@@ -25,9 +25,8 @@ from eggjit.lower.gpu.tiling import Tiling, ceil_div
 from eggjit.lower.gpu.trips import Stretch, banded_stretches, clipped, plain_stretches
 from eggjit.lower.kernel import Axis, Buffer, Value
 
-REDUCERS = {
+REDUCERS: dict[str, Any] = {
     "add": jnp.sum,
-    "mul": jnp.prod,
     "maximum": jnp.max,
     "minimum": jnp.min,
     "bit_or": jnp.any,
@@ -281,7 +280,8 @@ class Emitter:
             return lambda _: contextlib.nullcontext({})
         own = self.rings[id(steps)]
         tiles, sources = {feed: self.refs[own[feed]] for feed in own}, {feed: self.refs[feed] for feed in own}
-        ring = matrix.Ring(tiles, sources, *self.refs[id(steps)], self.group == 0, self.tiling.groups > 1)
+        full, free = self.refs[id(steps)]
+        ring = matrix.Ring(tiles, sources, full, free, self.group == 0, self.tiling.groups > 1)
         fixed = {a: p.start if isinstance(p, Span) else self.tiles.positions(p).array for a, p in scope.places.items()}
         starts = lambda count: fixed | {axis: (start + count) * width}
         ring.fill(stop - start, starts)

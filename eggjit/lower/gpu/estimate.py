@@ -1,7 +1,7 @@
 """How long a launch takes with a given tiling: the slowest of the units that it keeps busy, or else its latency."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -31,11 +31,14 @@ PIPELINE_TRIP = 120  # instructions for barriers, copies and descriptors
 MATRIX_SHARE = 0.85  # of a library's rate
 
 
+ByAxes = defaultdict[frozenset[Axis], float]
+
+
 class Access(NamedTuple):
     """Loads or stores that differ only in their fixed positions."""
 
     buffer: Buffer
-    index: tuple[object, ...]
+    pattern: tuple[object, ...]
     axes: frozenset[Axis]
     is_store: bool
 
@@ -44,17 +47,16 @@ class Profile(NamedTuple):
     """What one trip of a loop does, by the axes of the values. It does not depend on the tiling."""
 
     loop: Loop | None
-    work: Counter[frozenset[Axis]]
-    live: Counter[frozenset[Axis]]  # registers for each element: values that a later or inner loop uses, and loads
+    work: ByAxes
+    live: ByAxes  # registers for each element: values that a later or inner loop uses, and loads
     accesses: Counter[Access]
     dots: list[Value]
     inner: "list[Profile]"
 
 
 def profile(steps: Sequence[Step], whole: frozenset[Axis], loop: Loop | None = None) -> Profile:
-    own = Profile(
-        loop, Counter(), Counter(), Counter(), [], [profile(s.steps, whole, s) for s in steps if isinstance(s, Loop)]
-    )
+    inner = [profile(step.steps, whole, step) for step in steps if isinstance(step, Loop)]
+    own = Profile(loop, ByAxes(float), ByAxes(float), Counter(), [], inner)
     used_inside = {arg for step in steps if isinstance(step, Loop) for arg in operands(step)}
 
     def access(buffer: Buffer, index: Index, is_store: bool) -> None:
@@ -72,7 +74,7 @@ def profile(steps: Sequence[Step], whole: frozenset[Axis], loop: Loop | None = N
                 is_staged = step.op == "operand" and size == 4
                 own.live[step.axes] += 0 if is_staged or not step.axes else size / 4
             if step.op == "load":
-                access(*step.attrs, False)
+                access(step.attrs[0], step.attrs[1], False)
             own.dots.extend([step] if step.op == "dot" else [])
     for fold in loop.folds if loop else ():
         own.work[fold.axes if is_partial_dot(fold.args[0]) else fold.axes | {fold.attrs[1]}] += (
@@ -81,7 +83,7 @@ def profile(steps: Sequence[Step], whole: frozenset[Axis], loop: Loop | None = N
     return own
 
 
-def held_between_passes(steps: Sequence[Step], launch: Launch) -> list[Counter[frozenset[Axis]]]:
+def held_between_passes(steps: Sequence[Step], launch: Launch) -> list[ByAxes]:
     """If whole rows stay in registers: after each pass, the registers for each element that later passes need."""
     first: dict[Value, int] = {}
     last: dict[Value, int] = {}
@@ -92,7 +94,7 @@ def held_between_passes(steps: Sequence[Step], launch: Launch) -> list[Counter[f
                 last |= dict.fromkeys(step.args if isinstance(step, Value) else [step.value], passes)
         passes += isinstance(outer, Loop)
     last |= {crossing.result.value: passes for crossing in launch.crossings}
-    held = [Counter[frozenset[Axis]]() for _ in range(passes)]
+    held = [ByAxes(float) for _ in range(passes)]
     for x in (x for x in first if x.axes and x.dtype != "bool"):
         is_hoisted = x.op == "load" and launch.crossings and launch.row not in x.axes  # out of the loop over tiles
         for k in range(passes) if is_hoisted else range(first[x], last.get(x, 0)):
@@ -113,11 +115,11 @@ class Estimate:
     """The counts are for one warp, or one block, over its whole life."""
 
     def __init__(
-        self, launch: Launch, steps: list[Step], top: Profile, held: Sequence[Counter], tiling: Tiling, target: Target
+        self, launch: Launch, steps: list[Step], top: Profile, held: Sequence[ByAxes], tiling: Tiling, target: Target
     ):
         self.launch, self.tiling, self.target = launch, tiling, target
         self.instructions = self.lines = self.stalls = self.flops = self.code = self.fed = self.terms = 0.0
-        self.moved: Counter[Buffer] = Counter()  # bytes
+        self.moved = defaultdict[Buffer, float](float)  # bytes
         self.resident: set[object] = set()
         self.kept = 0.0
         columns = {axis: tiling.width(axis, launch) for axis in launch.whole}
@@ -210,7 +212,7 @@ class Estimate:
         size = DTYPES[kind.dtype].itemsize
         across = min(tiling.lanes, WARP) if not tiling.down else max(1, WARP * tiling.lanes // THREADS)
         elements, length, runs = count * self.elements(access.axes, columns), 1, []
-        for dim, p in enumerate(access.index):
+        for dim, p in enumerate(access.pattern):
             stride = size * math.prod(kind.shape[dim + 1 :])
             for axis in [p] if isinstance(p, Axis) else p.axes if isinstance(p, Value) else ():
                 if axis is row or columns.get(axis):
@@ -219,7 +221,7 @@ class Estimate:
                     runs.append((step, WARP // across if axis is row else across))
                     if is_along and axis is p and stride <= size * count and axis.size % tiling.vector == 0:
                         length = tiling.vector
-        if access.index[-1:] == (None,) and not access.is_store and kind.shape[-1] % 4 == 0:
+        if access.pattern[-1:] == (None,) and not access.is_store and kind.shape[-1] % 4 == 0:
             length = max(length, min(count, 4))
         requests = elements / min(length, 16 // size)
         lines = max(math.prod(max(1.0, n * min(step, LINE) / LINE) for step, n in runs), min(length * size, 16) / 8)
@@ -256,7 +258,7 @@ class Estimate:
         busy = [memory, groups * self.instructions * cycle, groups * 4 * self.lines * cycle, groups * matrix]
         alone = (1.5 * self.instructions + self.stalls + MEMORY_LATENCY) * cycle + matrix
         busy.append(alone * ceil_div(turns, at_once))
-        others = [2 * points(feed.axes) * DTYPES[feed.value.dtype].itemsize for feed in self.copied]
+        others: list[float] = [2 * points(feed.axes) * DTYPES[feed.value.dtype].itemsize for feed in self.copied]
         others += [2 * self.partial_bytes] if self.partial_bytes else []
         overlapped = sum(time**3 for time in busy) ** (1 / 3)
         return target.launch + overlapped + sum(target.launch + target.traffic(size) for size in others)

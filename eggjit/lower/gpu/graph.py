@@ -25,7 +25,7 @@ class Result(NamedTuple):
     """A store: the value is rounded to the buffer's type."""
 
     buffer: Buffer
-    index: Index
+    index: Index  # type: ignore[assignment]
     value: Value
 
 
@@ -95,7 +95,7 @@ class Graph:
 
     def substitute(self, root: Value, positions: Mapping[Axis, Position]) -> Value:
         """The value at other positions of its axes."""
-        moved = {axis: at for axis, at in positions.items() if at is not axis}
+        moved: dict[Any, Any] = {axis: at for axis, at in positions.items() if at is not axis}
         done: dict[Value, Value] = {}
 
         def visit(value: Value) -> Value:
@@ -109,8 +109,8 @@ class Graph:
             if value.op == "index":
                 return self.position(moved[value.attrs[0]])
             if value.op == "load":
-                at = lambda p: visit(p) if isinstance(p, Value) else moved.get(p, p)
-                return self.load(value.attrs[0], tuple(map(at, value.attrs[1])))
+                index = (visit(p) if isinstance(p, Value) else moved.get(p, p) for p in value.attrs[1])
+                return self.load(value.attrs[0], tuple(index))
             if value.op != "reduce":
                 return self.value(value.op, value.dtype, list(map(visit, value.args)), *value.attrs)
             op, axis, band = value.attrs
@@ -156,10 +156,10 @@ def flatten(graph: Graph, kernel: Kernel, bands: Mapping[Axis, Band]) -> list[Re
             if any(isinstance(at, int) for at, _ in fixed):
                 continue
             value = graph.substitute(value, {a: at for a, at in zip(own, index) if isinstance(a, Axis)})
-            for pair in fixed if found else ():
-                assert found
-                test = graph.value("eq", "bool", list(map(graph.position, pair)))
-                value = graph.value("select", value.dtype, [test, value, found])
+            for pair in fixed:
+                if found:
+                    test = graph.value("eq", "bool", list(map(graph.position, pair)))
+                    value = graph.value("select", value.dtype, [test, value, found])
             found = value
         assert found
         return graph.convert(found, buffer.type.dtype)

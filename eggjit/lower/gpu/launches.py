@@ -54,7 +54,8 @@ def launches(
         results = list(widened(graph, results, is_contraction if matrix else lambda _: False))
         for change in (scale_after_shift, by_reciprocal):
             results = graph.rewrite(results, partial(change, graph))
-    own, crossings, later, apart = [], [], {}, apart or matrix
+    own, crossings, apart = list[Result](), list[Crossing](), apart or matrix
+    later: dict[tuple[tuple[Axis, ...], Axis], list[Result]] = {}
     for result in results if apart else (part for whole in results for part in narrowed(graph, whole, rows)):
         if not (crossing := as_crossing(result, rows)):
             own.append(result)

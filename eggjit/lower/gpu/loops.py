@@ -67,7 +67,8 @@ def loops(launch: Launch) -> list[Step]:
                 body = block([arg for x in folds for arg in x.args], [], inside(scope, axis, is_tiled))
                 steps.append(Loop(axis, is_tiled, body, folds))
             plain = [x for x in ready if x.op != "reduce"]
-            steps += sorted(plain, key=lambda x: not (dots and x.op == "load" and not x.args))  # before any wait
+            plain.sort(key=lambda x: not (dots and x.op == "load" and not x.args))  # loads go before any wait
+            steps += plain
             scope = scope._replace(known=scope.known.union(ready))
         maps: dict[tuple[Axis, bool], list[Result]] = {}
         for result in results:

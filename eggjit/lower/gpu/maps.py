@@ -30,7 +30,7 @@ LIBRARY = {
     "div": arith.divf,
 }
 PTX = {"exp2": "ex2.approx.ftz.f32", "rsqrt": "rsqrt.approx.ftz.f32"}
-INTEGER = {  # signed, unsigned
+INTEGER: dict[str, Any] = {  # signed, unsigned
     "div": (arith.divsi, arith.divui),
     "rem": (arith.remsi, arith.remui),
     "shift_left": ("shl.b32",) * 2,  # unlike LLVM's, these shift everything out when the count is out of range
@@ -92,8 +92,8 @@ class Maps:
     def __call__(self, op: str, *args: Tile) -> Tile:
         dtype = args[-1].array.dtype
         is_float, number = jnp.issubdtype(dtype, jnp.floating), partial(constant, dtype=dtype)
+        meaning = lambda *xs: xs[0] * xs[1] + xs[2] if op == "fma" else OPS[op].lower(xs)
         instruction = lambda build: self.tiles.instruction(build, meaning, *args)
-        meaning = (lambda a, b, c: a * b + c) if op == "fma" else lambda *xs: OPS[op].lower(xs)
         if dtype == np.bool_ and op in ("lt", "le", "gt", "ge"):
             return self(op, *(self.convert(x, np.int32) for x in args))
         if op in NATIVE or (op == "mul" and not is_float):

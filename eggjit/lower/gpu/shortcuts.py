@@ -52,7 +52,7 @@ def widened(graph: Graph, results: Sequence[Result], is_contraction: Callable[[V
             factors = [narrow(wide[factor], unwidened(factor)) for factor in x.args[0].args]
             wide[x] = graph.rebuild(x, [graph.rebuild(x.args[0], factors)])
         elif (x.op == "add" or is_sum(x)) and (term := next(filter(is_narrow_product, x.args), None)):
-            factors = (unwidened(term).args * 2)[:2]
+            factors = list(unwidened(term).args * 2)[:2]
             product = graph.value("product", "f32", [wide[factor] for factor in factors], "highest")
             wide[x] = (
                 graph.rebuild(x, [product])

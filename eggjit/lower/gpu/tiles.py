@@ -101,7 +101,7 @@ class Tiles:
             registers = build(own, *lowered)
             if dtype:
                 array = np.empty(own.registers_shape(extents), object)
-                array.flat = registers
+                array.flat[:] = registers
                 return mgpu.FragmentedArray(_registers=array, _layout=own, _is_signed=utils.is_signed(dtype))
 
         return Tile(run(*(arg.array if isinstance(arg, Tile) else arg for arg in args)), tuple(shape))
