@@ -117,7 +117,7 @@ def test_other_functions_fail(name):
 @pytest.mark.parametrize(
     ("g", "passes"),
     [
-        (lambda x: x * 1, ("exact", "stable", "fast")),
+        (lambda x: x[::-1][::-1], ("exact", "stable", "fast")),
         (lambda x: x + 0, ("stable", "fast")),
         (lambda x: jnp.log(jnp.exp(x)), ("fast",)),
         (jnp.abs, ()),

@@ -93,6 +93,8 @@ def soak(seeds, lengths=(1, 2, 3, 4), **changes):
     with jax.enable_x64():
         for seed in seeds:
             case = drawn(seed, lengths)._replace(**changes)
+            if not case.runs and any(node.op == "primitive" for node in case.program.nodes):
+                continue  # the interpreter would have XLA compile it
             problem = fault(case, seen)
             assert not problem, f"seed {seed}\n{case.program}\n{problem}"
     return seen

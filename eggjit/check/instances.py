@@ -8,7 +8,7 @@ from dataclasses import replace
 from random import Random
 from typing import Any, NamedTuple
 
-from eggjit.check.grower import MAKERS, MAX_SIZE, Grower, pruned, trimmed
+from eggjit.check.grower import FUEL, MAKERS, MAX_SIZE, Grower, pruned, trimmed
 from eggjit.check.signatures import Dice
 from eggjit.ir import DTYPES, IllTyped, Program, Type
 from eggjit.ir.elementwise import PREDICATES
@@ -18,6 +18,7 @@ from eggjit.rules.pattern import Bindings, match_each
 from eggjit.rules.terms import ProgramTerms, Term
 
 ATTEMPTS = 20  # for each instance that is wanted
+FACT_TRIES = 12  # for each variable
 LARGE = 256  # elements
 COMMON_DTYPES = ["f32"] * 8 + ["f16"] * 3 + ["i32", "bool"] * 2 + ["i8", "u8", *DTYPES]
 
@@ -25,6 +26,26 @@ COMMON_DTYPES = ["f32"] * 8 + ["f16"] * 3 + ["i32", "bool"] * 2 + ["i8", "u8", *
 class Instance(NamedTuple):
     left: Program
     right: Any  # a Program; for a fact, what is then known
+
+
+class FactGrower(Grower):
+    """Draws each variable again until it has one of the facts that a guard asks for, if its type allows."""
+
+    def __init__(self, dice: Dice, facts: Sequence[Rule], asked: set[str]):
+        super().__init__(dice, [fact.patterns[0] for fact in facts if fact.subject[0] in asked], 2)
+        self.facts, self.asked = facts, asked
+
+    def leaf(self, kind: Type, depth: int) -> int:
+        for _ in range(0 if depth else FACT_TRIES):
+            self.fuel = FUEL
+            made = self.node(self.dice.rng.choice(self.makers), kind, {}, 1)
+            if made is not None and self.has_fact(made):
+                return made
+        return super().leaf(kind, depth)
+
+    def has_fact(self, value: int) -> bool:
+        x = Term(ProgramTerms(Program(tuple(self.builder.nodes), ()), Facts(self.facts)), value)
+        return any(x.graph.facts.ask(name, x) != FACTS[name].unknown(x.type) for name in self.asked)
 
 
 def with_low_thresholds(rule: Rule) -> Rule:
@@ -108,6 +129,8 @@ def instances(rule: Rule, facts: Sequence[Rule], count: int, seed: int, refusals
         )
         if attempt > 8 * len(lucky) > 0 and rng.random() < 0.7:  # the guards are hard to meet
             grower = crossed(grower, rng.choice(lucky))
+        if witnesses and attempt > 20 * len(lucky) and rng.random() < 0.3:
+            grower = FactGrower(grower.dice, facts, asked)
         left = grown(rule, grower)
         if left is None or (key := tuple(node.key for node in left.nodes)) in seen:
             continue
