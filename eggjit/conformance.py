@@ -62,8 +62,8 @@ def check(target: Any, ops: Iterable[str] | None = None, dtypes: Iterable[str] =
     target, ops, dtypes = load_target(target), list(BODIES if ops is None else ops), list(dtypes)
     if target.only_plans:
         raise error("B003", f"`{target.name}` only plans, so it has no back end to check", "name another target")
-    for name, known in [*((op, BODIES) for op in ops), *((dtype, DTYPES) for dtype in dtypes)]:
-        if name not in known:
+    for names, known in ((ops, list(BODIES)), (dtypes, list(DTYPES))):
+        for name in itertools.filterfalse(known.__contains__, names):
             raise error("B003", f"the suite has no case for `{name}`", suggest(name, known, "see docs/back-ends.md"))
     address = address_of(target)
     return [judged(op, *case, target, address) for op in ops for case in cases(op, dtypes, target)]

@@ -194,13 +194,27 @@ case narrow_operands_need_no_vector_unit
   units   cube
   needs   cube_widenings
 
-case a_loop_reads_a_window_at_a_time
+case a_loop_reads_a_matrix_at_a_time
   given   a: f32[4, 16, 64], b: f32[64, 32]
   jax     lax.fori_loop(0, 4, lambda i, total: total + a[i] @ b, jnp.zeros((16, 32)))
   with    target=ascend910b
   units   cube
   lacks   scan(
-  needs   tile_windows, scalar_maps, scalar_fills
+  needs   tile_rows, scalar_maps, scalar_fills
+
+case a_loop_reads_a_window_at_a_time
+  given   a: f32[64, 64], b: f32[64, 32]
+  jax     lax.fori_loop(0, 4, lambda i, z: z + lax.dynamic_slice_in_dim(a, 16 * i, 16) @ b, jnp.zeros((16, 32)))
+  with    target=ascend910b
+  units   cube
+  needs   tile_windows
+
+case positions
+  given   a: f32[16, 64]
+  jax     a.argmax(1)
+  with    target=ascend910b
+  units   vector
+  needs   vector_positions
 
 case layouts_inside_a_kernel
   given   a: f32[16, 64]

@@ -8,7 +8,7 @@ import pytest
 
 from eggjit import EggjitError, conformance
 from eggjit.compat import VERSION
-from eggjit.ir import OPS
+from eggjit.ir import DTYPES, OPS
 from eggjit.ir.control import KERNEL_CALLS
 from eggjit.lower import gpu
 from eggjit.rules import load_rules
@@ -31,7 +31,7 @@ def test_the_cpu_back_end_conforms_in_float32():
 
 @pytest.mark.slow
 def test_the_cpu_back_end_conforms_in_every_real_dtype():
-    conformance.assert_conforms("cpu", dtypes=["bool", "i8", "u8", "i16", "u16", "i32", "u32", "i64", "u64", "f16", "bf16", "f32", "f64"])
+    conformance.assert_conforms("cpu", dtypes=[name for name in DTYPES if name[0] != "c"])
 
 
 @needs_mosaic

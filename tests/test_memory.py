@@ -14,7 +14,10 @@ import pytest
 from jax import lax
 
 import eggjit
+import eggjit.lower
 from eggjit import EggjitError, pin
+from eggjit.check.random_programs import random_program as any_program
+from eggjit.check.signatures import Dice
 from eggjit.ir import Builder, Type, evaluate
 from eggjit.ir.program import without_moves
 from eggjit.memory import solver
@@ -263,6 +266,8 @@ def test_a_map_does_not_overwrite_what_it_reads_transposed():
     ("function", "shapes", "count", "cut"),
     [
         (lambda a, b: a @ b, [(1000, 2000), (2000, 3000)], 1, {1000, 2000, 3000}),
+        (lambda a, b: a @ b, [(32, 24, 200, 64), (32, 24, 64, 100)], 1, {32, 24, 200, 64, 100}),
+        (lambda x: jnp.where(jnp.arange(900)[:, None] > jnp.arange(900), x, 0), [(900, 900)], 1, {900}),
         (lambda a: a @ a.T, [(1000, 2000)], 1, {1000, 2000}),
         (lambda x: x / x.sum(1, keepdims=True), [(5000, 4000)], 1, {5000}),  # a row is read again, so it stays whole
         (lambda x: x / x.sum(1, keepdims=True), [(4, 100_000)], 2, {100_000}),  # too long for that
@@ -277,10 +282,25 @@ def test_tiles_shrink_to_fit(function, shapes, count, cut):
         assert_buffers_are_sound(kernel)
 
 
+def test_a_diagonal_is_read_in_tiles():
+    program = eggjit.parse('def main(a: f32[300, 200], b: f32[200, 200]):\n    return einsum(a, b, "ab,bb->a")')
+    (kernel,) = planned(program, MEMORY, "npu:none")[1]
+    assert 200 in dict(kernel.tiling.tiles)
+
+
 def test_a_loop_whose_carry_does_not_fit_runs_around_its_kernel():
     program = traced(lambda a: lax.fori_loop(0, 3, lambda _, x: jnp.tanh(x), a), (1000, 1000))
     result, (kernel,) = planned(program, MEMORY, "npu:none")
     assert "scan" in [node.op for node in result.nodes] and kernel.tiling.tiles
+
+
+def test_a_program_without_pins_always_fits():
+    for seed in range(60):
+        dice = Dice(Random(seed), [1, 3, 200, 300], ["f32", "f32", "i32", "bf16", "bool", "c64"], max_rank=2)
+        result, kernels = planned(any_program(dice, 12), MEMORY, "npu:none")
+        assert not eggjit.validate(result)
+        for kernel in kernels:
+            assert_buffers_are_sound(kernel)
 
 
 def test_the_error_says_what_does_not_fit():

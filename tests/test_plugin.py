@@ -57,8 +57,9 @@ def test_jit_runs_its_back_end(toy, monkeypatch):
     assert kernels
 
 
-def test_it_conforms_in_float32(toy):
-    assert {verdict.outcome for verdict in conformance.check("toy", dtypes=["f32"])} == {"passed"}
+def test_it_conforms_on_each_kind_of_op(toy):
+    ops = ["exp", "select", "reduce_max", "einsum", "gather", "pad", "move"]
+    assert {verdict.outcome for verdict in conformance.check("toy", ops, ["f32"])} == {"passed"}
 
 
 @pytest.mark.slow

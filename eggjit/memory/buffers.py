@@ -53,8 +53,8 @@ def lives(layout: Layout, owner: list[int], spanned: AxisSets, loops: AxisSets) 
         else:
             regions.append((start, stop, {axis}))
     around = {k: region for region in regions for k in range(region[0], region[1] + 1)}
-    widened = lambda value, k, end: around[k][end] if k in around and not around[k][2] <= spanned[value] else k
-    return {value: (widened(value, value, 0), widened(value, k, 1)) for value, k in last.items()}
+    widened = lambda value, k: around[k][:2] if k in around and not around[k][2] <= spanned[value] else (k, k)
+    return {value: (widened(value, value)[0], widened(value, k)[1]) for value, k in last.items()}
 
 
 def allocate(layout: Layout, sizes: Sequence[int], spanned: AxisSets, loops: AxisSets) -> list[Buffer]:

@@ -119,7 +119,7 @@ class Cutter:
             return self.emit_around(roots[0], found)
         if not best.layout.moves:  # it only renames parts of main memory
             return self.emit_plain(roots)
-        attrs = best.placed.program, self.platform, ((),) * len(best.outputs), tuple(best.settings.items())
+        attrs = best.placed.program, self.platform, ((),) * len(best.outputs), ()  # no back end reads settings
         call = self.builder.add("kernel", list(map(self.value, best.operands)), *attrs)
         self.values.update(zip(best.outputs, self.builder.items(call)))
         self.kernels.append(best)
@@ -158,7 +158,7 @@ class Cutter:
         return [k for root in roots for k in (root, *self.items.get(root, ()))]
 
     def fitted(self, roots: list[int]) -> Kernel | EggjitError:
-        """Users that share a load share its tiles, so each gets a load of its own if those do not fit."""
+        """Users that share a load or a fill share its tiles, so each loads its own if those do not fit."""
         for shares_loads in (True, False):
             body, operands, outputs = self.body(roots, shares_loads)
             placed = place(body, self.memory)
@@ -174,7 +174,7 @@ class Cutter:
         members, inside, stack = set(own), set(own), [arg for k in roots for arg in self.nodes[k].args]
         while stack:
             k = stack.pop()
-            is_needed = shares_loads or self.source[k] in members or self.is_light[self.source[k]] or self.is_pinned[k]
+            is_needed = shares_loads or self.source[k] in members or self.is_pinned[k]
             if self.is_light[k] and k not in inside and is_needed:
                 inside.add(k)
                 stack += self.nodes[k].args

@@ -87,7 +87,8 @@ def dead_end(steps: Steps, fallback: int, memory: Memory) -> EggjitError:
 
 
 def named(node: Node) -> str:
-    return f"the {node.type} pinned in {node.attrs[0]}" if node.op == "pin" else f"the {node.type} from `{node.op}`"
+    how = {"pin": "pinned in", "move": "moved to"}.get(node.op)
+    return f"the {node.type} {how} {node.attrs[0]}" if how else f"the {node.type} from `{node.op}`"
 
 
 def user(step: Step) -> str:

@@ -67,7 +67,8 @@ def factors(sites: Sequence[Site], routes: Routes, sizes: dict[int, int]) -> lis
                 open_uses[arg][site.choice, options] = None
     for k, (site, uses) in enumerate(zip(sites, open_uses)):
         homes, ends = tuple(form.gives for form in site.forms), frozenset(fixed[k])
-        variables, wishes = [choice for choice, _ in uses], tuple(tuple((s,) for s in own) for _, own in uses)
+        variables = [choice for choice, _ in uses]
+        wishes: tuple[tuple[Options, ...], ...] = tuple(tuple((space,) for space in own) for _, own in uses)
         if len(uses) > 2 and math.prod(map(len, wishes)) > MAX_DIRECT:
             # The set of spaces that hold the value stands between it and its many users, and keeps them apart.
             spaces = sorted({space for _, options in uses for space in options} - ends)

@@ -1,7 +1,7 @@
 """Which axes of a placed kernel can be cut into tiles, and how long the tiles can be."""
 
 import math
-from collections import defaultdict
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import networkx as nx
@@ -10,12 +10,14 @@ from eggjit.diagnostics import error
 from eggjit.ir import OPS, Nest
 from eggjit.memory.buffers import Buffer, allocate
 from eggjit.memory.placing import Layout, named
+from eggjit.memory.steps import ENTER
 
 
 class Axes(NamedTuple):
     """An axis is a class of loops that run together. Only those that can be cut are listed."""
 
     sizes: dict[int, int]
+    least: dict[int, int]  # the length of the shortest tile
     spanned: list[frozenset[int]]  # by each step's result
     reduced: list[frozenset[int]]  # by each step
 
@@ -32,7 +34,7 @@ def nests_of(layout: Layout) -> dict[int, Nest | None]:
     for k, step in enumerate(steps):
         after[k] |= bool(step.depth) or step.channel != k or any(after[arg] for arg in step.node.args)
     for k, step in reversed(list(enumerate(steps))):
-        before[k] |= bool(step.depth) or step.node.op == "enter"
+        before[k] |= bool(step.depth) or step.node.op == ENTER
         for arg in step.node.args:
             before[arg] |= before[k]
     found = {}
@@ -70,7 +72,9 @@ def axes_of(layout: Layout) -> Axes:
         folded[k], common[k] = 0, -1
         for arg in filter(nests.__contains__, steps[k].node.args):
             folded[k], common[k] = folded[k] | folded[arg], common[k] & common[arg]
-        uncut |= bits(own) & (folded[k] | ~common[k]) | bits(a for a in own if own.count(a) > 1)
+        uncut |= bits(own) & (folded[k] | ~common[k])
+        if steps[k].node.op not in ("move", "pin"):  # these may carry a diagonal's tiles
+            uncut |= bits(a for a in own if own.count(a) > 1)
         if own[rank:]:
             folded[k], common[k] = folded[k] | bits(own[rank:]), common[k] & bits(own)
             order.add_edges_from((outer, inner) for outer in own[:rank] for inner in own[rank:])
@@ -79,23 +83,22 @@ def axes_of(layout: Layout) -> Axes:
     uncut |= bits(a for cycle in nx.strongly_connected_components(order) if len(cycle) > 1 for a in cycle)
     sizes = {a: size for a, size in sizes.items() if not uncut >> a & 1}
     spanned, reduced = ([frozenset[int]()] * len(steps) for _ in range(2))
+    least = dict.fromkeys(sizes, 1)
     for k, own in loops.items():
         rank = len(steps[k].node.type.shape)
+        if space := steps.memory.target.space(layout.spaces[k]):
+            least |= {a: max(least[a], min(space.granule, sizes[a])) for a in own[:rank][-2:] if a in sizes}
         spanned[k], reduced[k] = (frozenset(filter(sizes.__contains__, part)) for part in (own[:rank], own[rank:]))
-    return Axes(sizes, spanned, reduced)
+    return Axes(sizes, least, spanned, reduced)
 
 
-def bits(axes: object) -> int:
-    return sum(1 << a for a in set(axes))  # type: ignore[call-overload]
+def bits(axes: Iterable[int]) -> int:
+    return sum(1 << a for a in set(axes))
 
 
 def tiling(layout: Layout) -> Tiling:
     """Halves the longest tiles in an overfull space until all fit, or raises an error that says what does not."""
     axes, target = axes_of(layout), layout.steps.memory.target
-    least: dict[int, int] = defaultdict(lambda: 1)
-    for own, name in zip(axes.spanned, layout.spaces):
-        for a in own if (space := target.space(name)) else ():
-            least[a] = max(least[a], min(space.granule, axes.sizes[a]))
 
     def attempt(tiles: dict[int, int]) -> tuple[list[Buffer], list[Buffer]]:
         """The buffers, and those of the first space that is too small."""
@@ -110,7 +113,7 @@ def tiling(layout: Layout) -> Tiling:
     tiles = dict(axes.sizes)
     buffers, over = attempt(tiles)
     while over:
-        if not (open_axes := {a for b in over for a in axes.spanned[b.step] if tiles[a] > least[a]}):
+        if not (open_axes := {a for b in over for a in axes.spanned[b.step] if tiles[a] > axes.least[a]}):
             largest, need = max(over, key=lambda b: b.bytes), max(b.offset + b.bytes for b in over)
             space = next(space for space in target.spaces if space.name == largest.space)
             message = (
@@ -122,6 +125,6 @@ def tiling(layout: Layout) -> Tiling:
         longest = max(tiles[a] for a in open_axes)
         for a in open_axes:
             if 2 * tiles[a] > longest:
-                tiles[a] = least[a] * math.ceil(tiles[a] / least[a] / 2)
+                tiles[a] = axes.least[a] * math.ceil(tiles[a] / axes.least[a] / 2)
         buffers, over = attempt(tiles)
     return Tiling([(size, tiles[a]) for a, size in axes.sizes.items() if tiles[a] < size], buffers)

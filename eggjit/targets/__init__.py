@@ -22,7 +22,7 @@ class Space(NamedTuple):
     bandwidth: float  # bytes a second, for all cores together
     unit: str = ""  # the execution unit that it belongs to
     align: int = 1  # bytes
-    granule: int = 1  # each side of a tile here is a multiple of this
+    granule: int = 1  # the last two sides of a tile here are multiples of this
 
 
 @dataclass(frozen=True)
@@ -104,4 +104,5 @@ def parse_target(text: str, path: Path) -> Target:
     if not (table["platform"].isidentifier() and table.get("back_end", "auto").isidentifier()):
         raise refuse("`platform` and `back_end` must be names")
     beside = path.parent / table["rules"]
-    return Target(path.stem, **table | {"spaces": spaces, "rules": str(beside) if beside.is_file() else table["rules"]})
+    table |= {"spaces": spaces, "rules": str(beside) if beside.is_file() else table["rules"]}
+    return Target(path.stem, **table)
