@@ -51,4 +51,5 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module(f"eggjit.{name}")
     if name not in HOMES:
         raise AttributeError(f"module 'eggjit' has no attribute {name!r}")
+    importlib.import_module("eggjit.lower")  # registers the back ends, which a program's kernels name
     return getattr(importlib.import_module(f"eggjit.{HOMES[name]}"), name)

@@ -5,7 +5,6 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 from eggjit.ir import OPS, Node
@@ -66,7 +65,7 @@ def match(pattern: Pattern, graph: Terms, value: int, bound: Bindings, nodes: Ca
         if node.op not in pattern.ops or len(node.args) < count or (len(node.args) > count and not pattern.rest):
             continue
         permute = OPS[node.op].permute
-        for order in orders(len(node.args), count) if permute else [None]:
+        for order in orders(pattern, node, nodes) if permute else [None]:
             attrs = permute(order, *node.attrs) if permute else node.attrs
             if attrs is not None:
                 args = [node.args[k] for k in order] if order else node.args
@@ -89,10 +88,13 @@ def search(pattern: Pattern, graph: Terms, value: int) -> Iterator[Bindings]:
     return match(pattern, graph, value, {}, lambda _, value: graph.members(value))
 
 
-@cache
-def orders(total: int, chosen: int) -> list[tuple[int, ...]]:
-    firsts = itertools.islice(itertools.permutations(range(total), chosen), 1024)
-    return [(*first, *(k for k in range(total) if k not in first)) for first in firsts]
+def orders(pattern: Pattern, node: Node, nodes: Candidates) -> Iterator[tuple[int, ...]]:
+    """The orders of a node's operands that put a possible match in each of the pattern's places."""
+    fits = lambda part, value: not part.ops or any(each.op in part.ops for each in nodes(part, value))
+    places = [[k for k, value in enumerate(node.args) if fits(part, value)] for part in pattern.operands]
+    for first in itertools.islice(itertools.product(*places), 4096):
+        if len(set(first)) == len(first):
+            yield (*first, *(k for k in range(len(node.args)) if k not in first))
 
 
 def bind_node(
