@@ -47,7 +47,7 @@ class OperatorReport(NamedTuple):
     engine: Report
 
     def to_dict(self) -> dict[str, Any]:
-        return plain(self._replace(engine=self.engine.to_dict()))
+        return plain(self._asdict() | {"engine": self.engine.to_dict()})
 
     def __str__(self) -> str:
         lines = [f"term {name}: {rows} rows, fanout {fanout}" for name, rows, fanout in self.terms]
@@ -142,13 +142,16 @@ def validated(program: Program, _: Any) -> Program:
     return program
 
 
+VALIDATE = Pass("validate", validated, before="rewrite")
+
+
 def compile(operator: Operator, dtype: Any = None, fuse: bool = True, rules: Paths = ()) -> Compiled:
     """`dtype` is that of the matrix elements. `rules` adds files to the dialect's own."""
     if not isinstance(operator, Operator):
         raise error("D005", f"{operator!r:.60} is no operator", "build one with `term`")
     files = [RULES, *([rules] if isinstance(rules, str | os.PathLike) else rules)]
     program = encoded(operator, element_dtype(operator, dtype))
-    program, engine = optimize(program, files, "fast", kernels="never", passes=Pass("validate", validated, "rewrite"))
+    program, engine = optimize(program, files, "fast", kernels="never", passes=[VALIDATE])
     kernel = Kernel(program, bool(fuse))
     groups = [Group(*zip(*(connection.sites.shape for connection in group))) for group in kernel.groups]
     report = OperatorReport(term_reports(operator), kernel.slots, groups, engine)
