@@ -115,7 +115,7 @@ def sources() -> list[Path]:
 @cache
 def build() -> str:
     """What stands behind every result. Versions are read from the names of folders, so that nothing is imported."""
-    installed = set()
+    installed: set[str] = set()
     for folder in sys.path:
         with contextlib.suppress(OSError):
             installed.update(name for name in os.listdir(folder or ".") if name.lower().split("-")[0] in LIBRARIES)

@@ -11,6 +11,7 @@ import ml_dtypes
 import numpy as np
 from jax._src import effects, sharding_impls, util
 from jax._src.interpreters import mlir
+from jax._src.layout import Layout
 from jax._src.random import prng
 from jax.extend import core, source_info_util
 
@@ -68,12 +69,13 @@ def differ_in_mesh_only(*contexts: Any) -> bool:
 
 
 def is_statable(aval: Any) -> bool:
-    """Whether a value is a token, or a whole array of a fixed shape in device memory."""
+    """Whether a value is a token, or a whole array of a fixed shape in device memory, with its layout left open."""
     return isinstance(aval, core.AbstractToken) or (
         isinstance(aval, jax.core.ShapedArray)
         and all(type(size) is int for size in aval.shape)
         and not (aval.sharding.spec.unreduced or aval.sharding.spec.reduced)
         and aval.memory_space == jax.memory.Space.Device
+        and not isinstance(getattr(aval, "layout", None), Layout)
     )
 
 

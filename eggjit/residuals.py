@@ -57,7 +57,7 @@ def are_wide(closed: Any) -> bool:
     size = lambda var: math.prod(getattr(var.aval, "shape", ()))
     if max((size(var) for eqn in eqns for var in eqn.outvars), default=0) < MIN_ELEMENTS:
         return False
-    kept, cheap = [*jaxpr.constvars, *jaxpr.invars, *jaxpr.outvars], []
+    kept, cheap = [*jaxpr.constvars, *jaxpr.invars, *jaxpr.outvars], list[Any]()
     for eqn in eqns:
         if "remat" in eqn.primitive.name:  # the author has already chosen what to store
             return False

@@ -23,6 +23,7 @@ from eggjit.ir import DTYPES, OPS, Nest, Node, Program
 from eggjit.ir.foreign import abstract
 
 Names = tuple[str, ...]  # of mesh axes
+RESIZED = ("full", "iota", "view", "move", "pin", "one_hot", "gather")  # besides maps and reductions
 RELABELLED = ("view", "move", "pin", "convert")
 
 
@@ -61,7 +62,7 @@ def unshared(body: Program) -> tuple[list[Node], list[int]]:
 
 @lru_cache(maxsize=256)
 def labelled(body: Program) -> tuple[list[Step], list[int]] | None:
-    """None if an op is not a loop nest, or if two loops of one op would have to be split alike."""
+    """None if an op cannot run on a block, or if two loops of one op would have to be split alike."""
     nodes, outputs = unshared(body)
     nests, parents = list[Nest](), dict[Any, Any]()
 
@@ -72,11 +73,11 @@ def labelled(body: Program) -> tuple[list[Step], list[int]] | None:
 
     for k, node in enumerate(nodes):
         describe, shape = OPS[node.op].nest, node.type.shape
-        if node.op != "input" and not describe:
+        nest = describe([nodes[a].type for a in node.args], *node.attrs) if describe else None
+        is_known = node.op in RESIZED or OPS[node.op].reducer or "elementwise" in OPS[node.op].tags
+        if node.op != "input" and not (nest and is_known):
             return None
-        nests.append(
-            describe([nodes[a].type for a in node.args], *node.attrs) if describe else Nest(shape, len(shape), ())
-        )
+        nests.append(nest or Nest(shape, len(shape), ()))
         for arg, read in zip(node.args, nests[k].reads):
             for axis, loop in enumerate(read):
                 if loop is not None and loop >= 0 and root((arg, axis)) != root((k, loop)):
@@ -192,7 +193,9 @@ def run_block(steps: list[Step], outputs: list[int], split: dict[Any, Names], me
             }
             value = gathered(xs, attrs[0], spans, across)
         elif "position" in OPS[op].tags and across:
-            value = position(op, xs[0], *attrs, start(step.reads[0][attrs[0]], xs[0].shape[attrs[0]]), across)
+            value = position(
+                op, xs[0], attrs[0], attrs[1], start(step.reads[0][attrs[0]], xs[0].shape[attrs[0]]), across
+            )
         elif across and OPS[op].reducer == "add":
             wide = [x.astype(np.float32) if kind.dtype in ("f16", "bf16") else x for x in xs]
             value = lax.psum(OPS[op].lower(wide, *attrs), across).astype(xs[0].dtype)

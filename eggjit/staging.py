@@ -72,7 +72,7 @@ def devices_for_kernels(context: Any) -> list[Any]:
     name, count = compat.platforms(context)[0], compat.partitions(context)
     if compat.is_exporting(context) or compat.is_offloaded(context):
         return []
-    if count is None or (count > 1 and not jax.config.jax_use_shardy_partitioner):
+    if count is None or (count > 1 and not jax.config.values["jax_use_shardy_partitioner"]):
         return []
     try:
         devices = jax.devices(name)

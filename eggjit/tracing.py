@@ -16,6 +16,7 @@ def trace(function: Callable[..., Any]) -> Callable[..., Program]:
     """`trace(f)(*example_args)` is `f` at those shapes and dtypes. Arguments may be pytrees or ShapeDtypeStructs."""
 
     def traced(*args: Any, **kwargs: Any) -> Program:
+        in_tree: Any
         leaves, in_tree = jax.tree.flatten((args, kwargs))
 
         def on_leaves(*leaves: Any) -> Any:

@@ -160,3 +160,10 @@ def test_no_two_split_kernels_share_a_key_in_jaxs_own_cache():
     args = placed(mesh_of(8), POINTS, [P("a"), P(), P()])
     texts = [always(lambda *args: gaussian(*args)).lower(*args).as_text() for _ in range(2)]
     assert len({re.search(r'eggjit_call = "(\w+)"', text)[1] for text in texts}) == 2
+
+
+def test_a_stacked_axis_may_be_split():
+    f = lambda x, y, w: (jnp.stack([jnp.exp(x[:, None] * y), jnp.sin(x[:, None] - y)], -1) * w).sum(1)
+    args = normal(16), normal(32), normal(2)
+    split = placed(mesh_of(2, 4), args, [P("b"), P(), P("a")])
+    np.testing.assert_allclose(always(f)(*split), f(*args), rtol=1e-4, atol=1e-4)
