@@ -228,10 +228,22 @@ def test_a_rule_that_leaves_the_dialect_is_refused(tmp_path):
 
 
 def test_a_long_sum_of_like_terms_merges():
-    space = Space(40, (-1, 1))
-    compiled = compile(term(space, [(0, j) for j in range(1, 40)], emit(lambda a, b: (-a, b), lambda a, b: b)))
-    _, elements = compiled.get_conn_padded(np.array([1] * 30 + [-1] * 10))
-    assert elements.tolist() == [19]
+    compiled = compile(sum(term(SPINS, [0], emit(flip(), lambda s, k=k: s + k)) for k in range(40)))
+    assert compiled.get_conn_padded(np.ones(4))[1].tolist() == [820]
+
+
+@pytest.mark.parametrize("update", [lambda a, b: (-a, b), lambda a, b: (a * b, b)], ids=["reads", "depends"])
+def test_rows_that_write_one_site_and_read_others(update):
+    rows, states = [(0, 1), (0, 2), (0, 3), (1, 2)], all_states(SPINS).tolist()
+    expected = np.zeros((16, 16))
+    for (k, x), (i, j) in itertools.product(enumerate(states), rows):
+        expected[k, states.index([*x[:i], update(x[i], x[j])[0], *x[i + 1 :]])] += x[j] + 2
+    close(dense(compile(term(SPINS, rows, emit(update, lambda a, b: b + 2)))), expected)
+
+
+def test_the_square_of_a_hamiltonian():
+    hamiltonian, matrix = heisenberg(RING) + field(), dense_heisenberg(RING) + DENSE_FIELD
+    close(dense(compile(hamiltonian @ hamiltonian)), matrix @ matrix)
 
 
 def test_the_rules_pass_the_checker_and_wrong_ones_do_not(tmp_path):

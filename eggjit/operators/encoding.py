@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
+from functools import lru_cache, reduce
 from typing import Any, NamedTuple
 
 import jax
@@ -19,14 +19,17 @@ WIDEST_SUM = 16
 
 
 class Piece(NamedTuple):
-    """Rows of one term that are alike in which of their sites coincide, and in the order of those that they write."""
+    """Rows of one term that are alike in which of their sites coincide, and in the order of those that they write.
+
+    Its table is [slots, rows, columns]. The rows of a slot differ only in sites that do not affect the new state.
+    """
 
     term: Term
     written: list[int]  # a column for each distinct site that a row writes, by rising site
 
     @property
     def footprints(self) -> list[tuple[int, ...]]:
-        return list(map(tuple, self.term.table[:, self.written].tolist()))
+        return list(map(tuple, self.term.table[:, 0, self.written].tolist()))
 
 
 def canonical_key(term: Term) -> tuple[Any, ...]:
@@ -52,17 +55,21 @@ def taken(term: Term, rows: Any) -> Term:
 
 
 def pieces(term: Term) -> Iterator[Piece]:
-    """No two rows of a piece write the same sites or, in a diagonal one, read the same."""
-    groups, seen, columns = defaultdict(list), Counter[Any](), term.written
-    for k, (row, weight) in enumerate(zip(term.table.tolist(), term.weights.tolist())):
-        footprint = sorted({row[column] for column in columns})
+    """No two slots of a piece write the same sites or, in a diagonal one, read the same."""
+    groups: dict[Any, dict[Any, list[int]]] = defaultdict(lambda: defaultdict(list))
+    seen, columns, is_local = Counter[Any](), term.written, all(step.is_local for step in term.steps)
+    for k, (row, weight) in enumerate(zip(map(tuple, term.table.tolist()), term.weights.tolist())):
+        footprint = tuple(sorted({row[column] for column in columns}))
         ranks = {site: rank for rank, site in enumerate(footprint)}
         pattern = tuple(ranks.get(site, -1) for site in row), weight == 0
-        seen[place := (pattern, *(footprint or row))] += 1
-        groups[*pattern, seen[place]].append((footprint, k))
-    for (ranks_by_column, *_), rows in sorted(groups.items()):
-        written = [ranks_by_column.index(rank) for rank in range(len(rows[0][0]))]
-        yield Piece(taken(term, [k for _, k in sorted(rows)]), written)
+        seen[place := (pattern, row if is_local else footprint)] += 1
+        groups[*pattern, seen[place]][footprint or row].append(k)
+    for (pattern, *_), slots in sorted(groups.items()):
+        rows, most = [slots[key] for key in sorted(slots)], max(map(len, slots.values()))
+        piece = taken(term, np.array([own + own[:1] * (most - len(own)) for own in rows]))
+        is_padding = np.arange(most) >= np.array([[len(own)] for own in rows])
+        written = [pattern.index(rank) for rank in range(max(pattern, default=-1) + 1)]
+        yield Piece(piece._replace(weights=np.where(is_padding, 0, piece.weights)), written)
 
 
 def blocks(found: Sequence[Piece]) -> Iterator[list[Piece]]:
@@ -105,32 +112,39 @@ class Encoder:
             values = [self.builder.add("total", values[k : k + WIDEST_SUM]) for k in range(0, len(values), WIDEST_SUM)]
         return values[0]
 
-    def connection(self, piece: Piece) -> int:
-        add, (_, steps, table, weights) = self.builder.add, piece.term
-        rows, kind = len(table), Type((len(table),), self.dtype)
-        read = lambda column: add("read_sites", [self.state], Data(table[:, column]), self.space.low, self.space.high)
-        # Sites that coincide with a written one do so in every row, so the first row names them all.
+    def read(self, sites: np.ndarray) -> int:
+        return self.builder.add("read_sites", [self.state], Data(sites), self.space.low, self.space.high)
+
+    def run(self, steps: Sequence[Step], table: np.ndarray) -> tuple[list[int], dict[int, int]]:
+        """Each step's elements, and the new states by the first row's sites, which coincide as those of any row."""
+        add, zero = self.builder.add, self.builder.full(0, Type((len(table),), self.dtype))
         sites, states, factors = table[0].tolist(), dict[int, int](), []
         columns, allowed = iter(range(len(sites))), None
         for step in steps:
-            own, program = [next(columns) for _ in range(step.width)], over_rows(step, rows)
-            args = [states[sites[k]] if sites[k] in states else read(k) for k in own]
+            own, program = [next(columns) for _ in range(step.width)], over_rows(step, len(table))
+            args = [states[sites[k]] if sites[k] in states else self.read(table[:, k]) for k in own]
             args += [self.parameters[name] for name in step.parameters]
             args = [add("convert", [x], t.dtype) for x, t in zip(args, program.input_types)]
             guard, element, *new = self.builder.inline(program, args)
             allowed = guard if allowed is None else add("bit_and", [allowed, guard])
-            factors.append(add("select", [allowed, add("convert", [element], self.dtype), self.builder.full(0, kind)]))
+            factors.append(add("select", [allowed, add("convert", [element], self.dtype), zero]))
             states |= {sites[own[k]]: new[k] for k in step.written}
-        moved = self.builder.full(0, Type((rows, self.space.size), "i32"))
-        for column in piece.written:
-            moved = add("displace", [moved, add("sub", [states[sites[column]], read(column)])], Data(table[:, column]))
-        scale = weights[0]
+        return factors, states
+
+    def connection(self, piece: Piece) -> int:
+        add, (_, steps, table, weights) = self.builder.add, piece.term
+        first, moved = table[:, 0], self.builder.full(0, Type((len(table), self.space.size), "i32"))
+        _, states = self.run(steps, first)
+        for sites in first.T[piece.written]:
+            moved = add("displace", [moved, add("sub", [states[sites[0]], self.read(sites)])], Data(sites))
+        factors, _ = self.run(steps, table.reshape(weights.size, table.shape[2]))
+        scale = weights[0, 0]
         if (weights != scale).any():  # the sign is taken out, so that a term is seen to cancel its negation
             scale = -1.0 if (scale.real, scale.imag) < (0, 0) else 1.0
-            factors.append(add("constant", [], Data((weights * scale + 0.0).astype(DTYPES[self.dtype]))))
-        elements = factors[0]
-        for factor in factors[1:]:
-            elements = add("mul", [elements, factor])
+            factors.append(add("constant", [], Data((weights.ravel() * scale + 0.0).astype(DTYPES[self.dtype]))))
+        elements = reduce(lambda a, b: add("mul", [a, b]), factors)
+        if weights.shape[1] > 1:
+            elements = add("reduce_sum", [add("reshape", [elements], weights.shape)], (1,))
         return add("connect", [self.builder.full(scale, Type((), self.dtype)), elements, moved, self.wanted])
 
 

@@ -44,6 +44,14 @@ class Step(NamedTuple):
     def written(self) -> list[int]:
         return [k for k, value in enumerate(self.program.outputs[2:]) if value != k]
 
+    @property
+    def is_local(self) -> bool:
+        """Whether the new states depend on the written sites alone."""
+        nodes, needed = self.program.nodes, {self.program.outputs[2 + k] for k in self.written}
+        for k in reversed(range(len(nodes))):
+            needed.update(nodes[k].args if k in needed else ())
+        return {k for k in needed if k < self.width} <= set(self.written)
+
 
 class Term(NamedTuple):
     """For each row of the table, its weight times the product of the steps. Each step has its own columns."""
