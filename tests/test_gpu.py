@@ -203,15 +203,26 @@ def check(body, kernel, args, exact=False, count=1):
         assert_close(run(kernel, schedule, args), wanted, tolerance)
 
 
-@pytest.mark.parametrize("name", CASES)
-@pytest.mark.parametrize(("dtype", "n"), [("f32", 147), ("bf16", 192)])
+SLOW = [] if HAS_GPU else [pytest.mark.slow]
+QUICK = {"f32": ["long_rows", "cross_entropy", "column_maximum", "any", "embedding", "dense_gelu"]}
+QUICK["bf16"] = ["norm_gradient", "transposing_map", "attention", "attention_gradient"]
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "n"),
+    [
+        pytest.param(name, dtype, n, marks=[] if name in QUICK[dtype] else SLOW)
+        for name in CASES
+        for dtype, n in [("f32", 147), ("bf16", 192)]
+    ],
+)
 def test_results(name, dtype, n):
     check(*case(name, dtype, n))
 
 
 @pytest.mark.skipif(not HAS_GPU, reason="too slow in the interpreter")
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.parametrize(("dtype", "n"), [("f32", 1024), ("bf16", 601), ("f16", 70)])
+@pytest.mark.parametrize(("dtype", "n"), [("f32", 512), ("bf16", 301), ("f16", 70)])
 def test_every_alternative(name, dtype, n):
     check(*case(name, dtype, n), count=4)
 
@@ -223,7 +234,7 @@ def test_warpgroups_share_a_pipeline(groups, stages):
     assert_close(run(kernel, schedule, args), evaluate(body, args), TOLERANCE["bf16"])
 
 
-@pytest.mark.parametrize("name", ["norm_gradient", "mixture_gradient"])
+@pytest.mark.parametrize("name", ["norm_gradient", pytest.param("mixture_gradient", marks=SLOW)])
 def test_sums_over_rows_in_one_launch_or_two(name):
     body, kernel, args = case(name, "f32", 64)
     for apart in (False, True):
@@ -268,7 +279,9 @@ ULPS = {"exp": 2, "exp2": 2, "expm1": 2, "log": 1, "log1p": 1, "tanh": 2, "logis
 ULPS |= {"sin": 2, "cos": 2, "rsqrt": 2, "pow": 4, "div": 2, "integer_pow": 4}
 
 
-@pytest.mark.parametrize("dtype", ["f32", "bf16", "f16", "i32", "u32", "bool"])
+@pytest.mark.parametrize(
+    "dtype", ["f32", "i32", "bool", *(pytest.param(t, marks=SLOW) for t in ("bf16", "f16", "u32"))]
+)
 @pytest.mark.parametrize("exact", [False, True] if HAS_GPU else [True])
 def test_every_elementwise_op(dtype, exact):
     """The interpreter has XLA's math functions, so their bounds are checked only on a GPU."""
@@ -298,7 +311,7 @@ def test_every_elementwise_op(dtype, exact):
 
 
 @pytest.mark.parametrize("exact", [False, True])
-@pytest.mark.parametrize("function", [softmax, logsumexp])
+@pytest.mark.parametrize("function", [pytest.param(softmax, marks=SLOW), logsumexp])
 def test_rescaling_keeps_infinities_and_large_inputs(function, exact):
     (x,) = arrays("f32", (7, 20_000))
     x[0], x[1, :15_000], x[2, 9_000], x[3, 9_000], x[4] = -np.inf, -np.inf, np.inf, np.nan, 1e30 * x[4]

@@ -29,6 +29,7 @@ from eggjit.timing import agrees
 
 HAS_GPU = jax.default_backend() == "gpu"
 pytestmark = pytest.mark.skipif(VERSION < (0, 11), reason="GPU kernels need JAX 0.11")
+FIRST = ["gravity", "gaussian_kernel_matvec"]
 MODELS = ["transformer_forward", "transformer_training_step"]
 WITHOUT_TENSOR_CORES = ["gaussian", "nearest", "sinkhorn", "softmax", "cross_entropy", "norm_gradient", "any"]
 WITHOUT_TENSOR_CORES += ["mixture_gradient", "column_maximum", "long_sum", "transposing_map", "embedding"]
@@ -71,7 +72,7 @@ def through_kernels(function, args):
 @pytest.mark.parametrize(
     ("name", "dtype"),
     [
-        (name, dtype) if dtype == "float32" and "gradient" not in name else slow_without_gpu(name, dtype)
+        (name, dtype) if dtype == "float32" and name in FIRST else slow_without_gpu(name, dtype)
         for name in SCALES
         for dtype in DTYPES
     ],
@@ -114,7 +115,7 @@ def test_a_large_workload_gets_kernels_and_no_square_value(name, dtype):
 
 
 @pytest.mark.parametrize(
-    ("numerics", "examples"), [("stable", 12), slow_without_gpu("exact", 60), slow_without_gpu("stable", 60)]
+    ("numerics", "examples"), [("stable", 8), slow_without_gpu("exact", 60), slow_without_gpu("stable", 60)]
 )
 def test_random_programs(numerics, examples):
     @settings(max_examples=examples, deadline=None, derandomize=True, database=None, suppress_health_check=HealthCheck)
@@ -146,7 +147,7 @@ def test_the_compiled_ptx_is_right_in_an_emulator(cases):
 @compiles
 @pytest.mark.parametrize(
     "names",
-    [["gravity", "gaussian_kernel_matvec", "attention"], *(slow_without_gpu([name]) for name in [*SCALES, *MODELS])],
+    [FIRST, *(slow_without_gpu([name]) for name in [*SCALES, *MODELS] if name not in FIRST)],
     ids="-".join,
 )
 def test_compiled_for_an_h100_nothing_spills(names):

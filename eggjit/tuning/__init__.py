@@ -140,9 +140,8 @@ class Tuner:
 
     def schedules(self, body: Program, rows: Any) -> list[Settings]:
         target = self.job.target
-        found = getattr(back_end(address_of(target)), "alternatives", lambda *_: [])(
-            describe(body, rows), target, self.exact
-        )
+        alternatives = getattr(back_end(address_of(target)), "alternatives", None)
+        found = alternatives(describe(body, rows), target, self.exact) if alternatives else []
         return [tuple(sorted(settings.items())) for settings in found]
 
     def outcomes(self, kernel: Node, schedules: Sequence[Settings], known: dict[str, Any]) -> dict[str, float | str]:

@@ -93,7 +93,8 @@ class Tiles:
     def inline(self, build: Callable[..., Any], args: Sequence[Any], shape: Shape, dtype: Any) -> Tile:
         """Runs `build(layout, *args)` while lowering. It takes tiles and references, and returns registers."""
         layout, extents = self.layout(tuple(shape)), tuple(shape.values())
-        types = tuple(self.layout(arg.dims) if isinstance(arg, Tile) else plgpu.RefType() for arg in args)
+        effects: dict[str, Any] = {"write": not dtype} if hasattr(plgpu.RefType, "write") else {}  # from JAX 0.12
+        types = tuple(self.layout(arg.dims) if isinstance(arg, Tile) else plgpu.RefType(**effects) for arg in args)
 
         @plgpu.inline_mgpu(arg_types=types, return_type=dtype and plgpu.ShapeDtypeStruct(extents, dtype, layout))
         def run(_: Any, *lowered: Any) -> Any:
