@@ -83,7 +83,9 @@ def drawn(seed: int, among: Sequence[int] = LENGTHS) -> Case:
 def other_forms(case: Case, count: int) -> Iterator[Program]:
     """Forms from the e-graph under random costs. At other sizes or on another target, any might be the cheapest."""
     egraph, rng = saturate(case.program, load_rules(case.rules), case.numerics).graph, Random(0)
-    numbers = [k for k in range(len(egraph.nodes)) if k not in egraph.duplicates]
+    # As in the compiler, a new product of many operands is only a step between orders.
+    is_step = lambda k, node: k >= len(case.program.nodes) and node.op == "einsum" and len(node.args) > 2
+    numbers = [k for k, node in enumerate(egraph.nodes) if k not in egraph.duplicates and not is_step(k, node)]
     owners, roots = list(map(egraph.find, numbers)), list(map(egraph.find, case.program.outputs))
     children = [tuple(map(egraph.find, egraph.nodes[k].args)) for k in numbers]
     for _ in range(count):

@@ -66,7 +66,7 @@ def with_low_thresholds(rule: Rule) -> Rule:
 
 def numbers_in(rule: Rule) -> list[float]:
     """The rule's own numbers and their neighbours: its guards turn there."""
-    found = [n.value for tree in rule.clauses for n in ast.walk(tree) if isinstance(n, ast.Constant)]
+    found: list[Any] = [n.value for tree in rule.clauses for n in ast.walk(tree) if isinstance(n, ast.Constant)]
     attrs = [attr for top in rule.patterns for pattern in top.walk() for attr in pattern.attrs or ()]
     for attr in attrs:
         attrs += attr if type(attr) is tuple else ()

@@ -28,6 +28,7 @@ from eggjit.rules.facts import FACTS
 from eggjit.rules.loader import SHIPPED, locate
 
 EXAMPLES = 100  # instances of each rule
+EARLY = 40  # are tried before the rest are drawn, so that a wrong rule fails soon
 BATCH = 8  # instances that one recipe is tried on
 
 
@@ -100,9 +101,13 @@ def verdict(forms: Sequence[Rule], rules: RuleSet, examples: int, seed: int, pro
         refusals = Counter[str]()
         members = max(len(pattern.ops) for top in rule.patterns for pattern in top.walk())
         try:
-            drawn = list(instances(rule, facts, examples * (1 + members // 16), seed, refusals))
-            total += len(drawn)
+            pending = instances(rule, facts, examples * (1 + members // 16), seed, refusals)
+            drawn = list(itertools.islice(pending, EARLY))
             found = counterexample(rule, facts, drawn, Random(seed))
+            if not found and (later := list(pending)):
+                drawn += later
+                found = counterexample(rule, facts, later, Random(seed + 1))
+            total += len(drawn)
             proof = prove(rule) if proofs and not found else Proof()
         except EggjitError as problem:
             return end("failed", problem.diagnostics[0].message)
@@ -132,7 +137,10 @@ def mismatch(rule: Rule, instance: Instance, args: Sequence[np.ndarray]) -> obje
 
 def counterexample(rule: Rule, facts: Sequence[Rule], drawn: Sequence[Instance], rng: Random) -> Counterexample | None:
     """Tries each instance on about four of Hypothesis's recipes."""
-    failures, turns = [], itertools.cycle(drawn)
+    # Only float16 must not overflow in another order, and few inputs show that. So it gets more turns.
+    halves = [each for each in drawn if rule.numerics == "stable" and each.left.output_types[0].dtype == "f16"]
+    queue = [*drawn, *halves * 3]
+    failures, turns = [], itertools.cycle(queue)
 
     def fails(recipe: Recipe) -> bool:
         for k, instance in enumerate(itertools.islice(turns, BATCH)):
@@ -143,7 +151,7 @@ def counterexample(rule: Rule, facts: Sequence[Rule], drawn: Sequence[Instance],
         return bool(failures)
 
     how = settings(
-        max_examples=max(4 * len(drawn) // BATCH, 25), phases=[Phase.generate], database=None, deadline=None,
+        max_examples=max(4 * len(queue) // BATCH, 25), phases=[Phase.generate], database=None, deadline=None,
         suppress_health_check=list(HealthCheck), derandomize=False,
     )  # fmt: skip
     try:
