@@ -70,9 +70,9 @@ def counted(function, args) -> dict[str, int]:
     return {"kernels": launches, "temporary_bytes": compiled.memory_analysis().temp_size_in_bytes}
 
 
-def row(name: str, dtype: str, sharding: jax.sharding.Sharding, dump: Path) -> dict:
+def row(name: str, dtype: str, kernels: str, sharding: jax.sharding.Sharding, dump: Path) -> dict:
     function, args = WORKLOADS[name].build(Types(SCALES.get(name, 8), dtype=dtype))
-    program, report = eggjit.optimize(eggjit.trace(function)(*args), target="h100", tune=False)
+    program, report = eggjit.optimize(eggjit.trace(function)(*args), target="h100", kernels=kernels, tune=False)
     args = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), args)
     theirs, ours = counted(function, args), counted(lambda *xs: lower(program, jax.tree.leaves(xs)), args)
     logs = [path.read_text() for path in dump.glob("*.ptxas")]
@@ -96,6 +96,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("names", nargs="*", metavar="NAME")
     parser.add_argument("--dtype", choices=DTYPES)
+    parser.add_argument("--kernels", choices=("auto", "always"), default="auto")
     parser.add_argument("--json", action="store_true", help="print a line of JSON for each row")
     options = parser.parse_args()
     if unknown := set(options.names) - WORKLOADS.keys():
@@ -106,7 +107,7 @@ def main() -> None:
         sharding = described_h100(dump)
         for name in options.names or SCALES:
             for dtype in [options.dtype] if options.dtype else DTYPES:
-                own = row(name, dtype, sharding, Path(dump))
+                own = row(name, dtype, options.kernels, sharding, Path(dump))
                 both = lambda key, show, own=own: f"{show(own['jax'][key])} → {show(own['eggjit'][key])}"
                 cells = both("kernels", str), both("temporary_bytes", mb), own["registers"], own["spilled_bytes"]
                 print(json.dumps(own) if options.json else line(f"`{name}`", dtype, *cells), flush=True)
