@@ -19,12 +19,17 @@ def fetch(name, folder=None):
     return str(Path(folder, name)) if folder else hf_hub_download("openai-community/gpt2", name)
 
 
+def tokenizer(folder=None):
+    found = Tokenizer.from_file(fetch("tokenizer.json", folder))
+    return found.compile() if hasattr(found, "compile") else found  # from tokenizers 1.0 on
+
+
 def setup(size=64, folder=None):
     """The prompt in a window of this many tokens, with its length, and the weights."""
     stored = load_file(fetch("model.safetensors", folder))
     weights = {name: x for name, x in stored.items() if not name.endswith(".attn.bias")}  # those are masks
-    prompt = Tokenizer.from_file(fetch("tokenizer.json", folder)).encode(PROMPT).ids
-    return (jnp.array(prompt + [0] * (size - len(prompt))), jnp.int32(len(prompt))), weights
+    prompt = tokenizer(folder).encode(PROMPT).ids
+    return (jnp.array([*prompt, *[0] * (size - len(prompt))], jnp.int32), jnp.int32(len(prompt))), weights
 
 
 def logits(weights, tokens):
@@ -56,4 +61,4 @@ if __name__ == "__main__":
     state, weights = setup(folder=folder)
     for _ in range(24):
         state, _ = decode(state, weights)
-    print(Tokenizer.from_file(fetch("tokenizer.json", folder)).decode(state[0][: state[1]].tolist()))
+    print(tokenizer(folder).decode(state[0][: state[1]].tolist()))
