@@ -124,10 +124,8 @@ def node_estimates(program: Program, target: Target) -> list[Estimate]:
             estimates.append(total([estimate(body, target) for body in node.bodies], trips(node)))
         elif node.op == "kernel":
             schedule = scheduled(node.attrs[0], node.attrs[2], target, False)
-            is_refused = isinstance(schedule, str)
-            estimates.append(
-                estimate(node.attrs[0], target) if is_refused else kernel_estimate(node.attrs[0], schedule)
-            )
+            body = node.attrs[0]
+            estimates.append(estimate(body, target) if isinstance(schedule, str) else kernel_estimate(body, schedule))
         elif node.op in ("input", "item", "constant", "captured"):
             is_made = node.op == "item" and program.nodes[node.args[0]].op == "kernel"
             estimates.append(Estimate(holding(node.type, target) * is_made))

@@ -1,7 +1,6 @@
 """A program as the fusion planner sees it: what the placement rules say of each node, and who reads what."""
 
 import math
-from functools import cache
 from typing import Any
 
 from eggjit.extract.cost import multiplies_matrices, stored_by_xla
@@ -30,12 +29,9 @@ class Flow:
         self.memory, self.bytes = memory_of(rules, target), [node.type.bytes for node in self.nodes]
         self.is_matmul = list(map(multiplies_matrices, self.nodes))
         self.roles = roles(program)
-        forms, nest = self.memory.forms(program), cache(lambda op, attrs, *types: OPS[op].nest(types, *attrs))
-        is_near = lambda node, own: own and OPS[node.op].nest and own[0].gives != self.memory.main
-        self.nests: list[Any] = [
-            nest(node.op, node.attrs, *program.operand_types(node)) if is_near(node, own) else None
-            for node, own in zip(self.nodes, forms)
-        ]
+        forms = self.memory.forms(program)
+        is_near = [own and own[0].gives != self.memory.main for own in forms]
+        self.nests: list[Any] = [program.nest(node) if near else None for node, near in zip(self.nodes, is_near)]
         self.spaces = [own if nest else () for own, nest in zip(forms, self.nests)]  # none, if no kernel can take it
         self.inlined: dict[int, int] = {}  # the transparent nodes, and how many each stands for
         self.sources: list[list[tuple[int, Reads]]] = []

@@ -30,6 +30,11 @@ def infer_einsum(types: Sequence[Type], text: str) -> Type:
     return Type(tuple(sizes[label] for label in spec.output), types[0].dtype)
 
 
+@lru_cache(maxsize=1 << 12)
+def einsum_nest(text: str, *types: Type) -> Nest:
+    return parse_spec(text).nest([t.shape for t in types])
+
+
 def einsum(xs: Sequence[np.ndarray], text: str) -> np.ndarray:
     spec = parse_spec(text)
     if not spec.summed:  # np.einsum would lose the sign of a zero
@@ -165,7 +170,7 @@ for name, reducer in (("argmax", "maximum"), ("argmin", "minimum")):
     )
 define(
     "einsum", None, {"spec": is_text}, infer_einsum, einsum, lower_einsum, 1,
-    lambda types, text: parse_spec(text).nest([t.shape for t in types]),
+    lambda types, text: einsum_nest(text, *types),
     permute=lambda order, text: (permuted(text, order),), reducer="add",
     is_identity=lambda _, text: parse_spec(text).inputs == (parse_spec(text).output,),
 )

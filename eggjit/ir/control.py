@@ -47,7 +47,7 @@ def scan(xs: Values, body: Program, fixed: int, carried: int, length: int, rever
 
 
 def lower_scan(xs: Values, body: Program, fixed: int, carried: int, length: int, reverse: bool, unroll: int) -> Values:
-    def step(carry: Values, row: Values) -> tuple[Values, Values]:
+    def step(carry: list[Any], row: Values) -> tuple[list[Any], Values]:
         results = lower(body, [*xs[:fixed], *carry, *row])
         return results[:carried], results[carried:]
 

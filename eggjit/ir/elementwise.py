@@ -1,5 +1,6 @@
 """Ops that map over operands of one shape."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -101,7 +102,7 @@ MAPS: dict[str, tuple[int, str, Callable[..., Any], Callable[..., Any], float]] 
     "tanh": (1, "f", np.tanh, lax.tanh, 24),
     "logistic": (1, "f", special("expit"), lax.logistic, 24),
     "erf": (1, "f", special("erf"), lax.erf, 30),
-    "erfc": (1, "f", special("erfc"), lax.erfc, 45),
+    "erfc": (1, "f", np.vectorize(math.erfc, otypes=[float]), lax.erfc, 45),
     "sin": (1, "f", np.sin, lax.sin, 30),
     "cos": (1, "f", np.cos, lax.cos, 30),
     "is_finite": (1, "f", np.isfinite, lax.is_finite, 2),

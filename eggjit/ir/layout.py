@@ -160,7 +160,7 @@ define(
 )
 define(
     "pad", 2, {"margins": rows_of(2)}, infer_pad, pad,
-    lambda xs, margins: lax.pad(*xs, [(low, high, 0) for low, high in margins]),
+    lambda xs, margins: lax.pad(xs[0], xs[1], [(low, high, 0) for low, high in margins]),
     nest=lambda types, margins: nest_of_parts(types, infer_pad(types, margins)),
     is_identity=lambda _, margins: not any(map(any, margins)),
 )

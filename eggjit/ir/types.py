@@ -65,7 +65,7 @@ def type_of(array: Any) -> Type:
 def enough_bits(types: Iterable[Type]) -> Any:
     """A context in which JAX does not narrow these types."""
     wide = any(part.dtype in ("i64", "u64", "f64", "c128") for t in types for part in (t, *t.parts))
-    return jax.enable_x64() if wide and not jax.config.jax_enable_x64 else contextlib.nullcontext()
+    return jax.enable_x64() if wide and not jax.enable_x64.value else contextlib.nullcontext()
 
 
 def widened(x: np.ndarray) -> np.ndarray:

@@ -126,7 +126,7 @@ class Describer:
 
     def operands(self, k: int, loops: Index) -> list[Value]:
         """The operands of node k at one point of its nest. Indices come after what they address."""
-        args, values = self.body.nodes[k].args, {}
+        args, values = self.body.nodes[k].args, dict[int, Value]()
         for slot, reads in reversed(list(enumerate(self.nests[k].reads))):
             index = [0 if r is None else loops[r] if r >= 0 else values[~r] for r in reads]
             for dim, size in enumerate(self.body.nodes[args[slot]].type.shape):

@@ -72,7 +72,7 @@ class Store(NamedTuple):
     """With `combine`, that op folds the value over the stage's reduced axes. It is rounded to the buffer's type."""
 
     buffer: Buffer
-    index: Index
+    index: Index  # type: ignore[assignment]  # hides tuple.index
     value: Value
     combine: str | None = None
 

@@ -108,8 +108,9 @@ def view_ranges(axes: Axes, ranges: Ranges) -> tuple[tuple[Ranges, Axes, Shape]]
 def operand_ranges(member: Member, xs: Sequence[Term], ranges: Ranges) -> list[Ranges]:
     """The part of each operand that a slice of the op's result needs."""
     describe = OPS[member.op].nest
-    assert describe
-    nest = describe([x.type for x in xs], *member.attrs)
+    nest = describe([x.type for x in xs], *member.attrs) if describe else None
+    if nest is None:
+        raise ValueError(f"`{member.op}` is no map or reduction")
     needed = lambda loop, n: ranges[loop] if loop is not None and 0 <= loop < nest.rank else (0, n, 1)
     return [tuple(map(needed, reads, x.type.shape)) for x, reads in zip(xs, nest.reads)]
 

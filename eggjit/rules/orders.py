@@ -95,7 +95,7 @@ def long_order(spec: Spec, shapes: tuple[Shape, ...]) -> dict[int, int]:
     is_chain = all(len(shape) <= 2 for shape in shapes) and all(everywhere.count(a) <= 2 for a in everywhere)
     search = opt_einsum.DynamicProgramming(f"combo-{STORE}") if is_chain or len(shapes) <= 10 else "greedy"
     path, _ = opt_einsum.contract_path(str(spec._replace(precision="")), *shapes, shapes=True, optimize=search)
-    groups, sides = [1 << k for k in range(len(shapes))], {}
+    groups, sides = [1 << k for k in range(len(shapes))], dict[int, int]()
     for step in path:
         joined = 0
         for group in [groups.pop(k) for k in sorted(step, reverse=True)]:
