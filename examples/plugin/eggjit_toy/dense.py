@@ -65,7 +65,9 @@ def run(stage: Stage, arrays: dict[Buffer, Any]) -> None:
         if value.op in ("product", "fma"):
             product = xs[0].astype(dtype) * xs[1].astype(dtype)
             return product + xs[2] if value.op == "fma" else product
-        return OPS[value.op].lower(xs, *value.attrs)
+        result = OPS[value.op].lower(xs, *value.attrs)
+        is_extreme = value.op in ("maximum", "minimum") and jnp.issubdtype(dtype, jnp.floating)
+        return jnp.where(result == 0, result * 0, result) if is_extreme else result  # XLA ties a subnormal with zero
 
     for buffer, index, value, combine in stage.stores:
         result = folded(value, combine, stage.reduced) if combine else array(value)
