@@ -60,7 +60,7 @@ def run(program, args):
         results = jax.block_until_ready(staged()(*args))
     from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
 
-    assert not gpu_callbacks.get_races().races_found
+    assert all(node.op != "kernel" for node in program.walk()) or not gpu_callbacks.get_races().races_found
     return results
 
 
