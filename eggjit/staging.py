@@ -72,7 +72,9 @@ def devices_for_kernels(context: Any) -> list[Any]:
     name, count = compat.platforms(context)[0], compat.partitions(context)
     if compat.is_exporting(context) or compat.is_offloaded(context):
         return []
-    if count is None or (count > 1 and not jax.config.values["jax_use_shardy_partitioner"]):
+    # A call that the partitioner splits differs between processes, and JAX 0.12 then hangs in their collectives.
+    can_partition = jax.config.values["jax_use_shardy_partitioner"] and jax.process_count() == 1
+    if count is None or (count > 1 and not can_partition):
         return []
     try:
         devices = jax.devices(name)

@@ -22,7 +22,7 @@ def start(*args, **variables):
 def assert_all_pass(*processes):
     try:
         for process in processes:
-            output = process.communicate(timeout=200)[0]
+            output = process.communicate(timeout=120)[0]
             assert process.returncode == 0, output
     finally:
         for process in processes:

@@ -20,8 +20,13 @@ jax.distributed.initialize(
 rows = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), ("rows",)), jax.P("rows"))
 x, y = np.random.default_rng(0).normal(size=(2, 64)).astype(np.float32)
 split = jax.make_array_from_callback(x.shape, rows, lambda index: x[index])
-fast = eggjit.jit(lambda x, y: jnp.exp(-((x[:, None] - y) ** 2)).sum(0), kernels="always")
-text = fast.lower(split, y).compile().as_text()
-assert 'custom_call_target="eggjit_' in text and "all-gather" not in text
-np.testing.assert_allclose(fast(split, y).addressable_data(0), np.exp(-((x[:, None] - y) ** 2)).sum(0), rtol=1e-5)
+density = lambda x, y: jnp.exp(-((x[:, None] - y) ** 2)).sum(0)
+summed = lambda x, y: jax.lax.psum(density(x, y), "rows")
+mapped = jax.shard_map(summed, mesh=rows.mesh, in_specs=(rows.spec, jax.P()), out_specs=jax.P())
+for function in (density, mapped):
+    fast = eggjit.jit(function, kernels="always")
+    text = fast.lower(split, y).compile().as_text()
+    assert ('custom_call_target="eggjit_' in text) == (function is mapped)
+    assert "all-gather" not in text
+    np.testing.assert_allclose(fast(split, y).addressable_data(0), np.exp(-((x[:, None] - y) ** 2)).sum(0), rtol=1e-5)
 jax.distributed.shutdown()
