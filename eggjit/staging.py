@@ -44,6 +44,8 @@ def lower_optimized(jaxpr: Any, tag: str, options: Options, context: Any, *args:
         return compat.lower_jaxpr(context, jaxpr, args)
     target = load_target(options.target or target_at_hand(platforms[0]))
     devices = devices_for_kernels(context) if platforms == (target.platform,) else []
+    if devices and platforms != ("cpu",) and jax.process_count() > 1 and options.tune is None:
+        devices = []  # a GPU kernel must pass a trial first, and every process must compile the same program
     settings = options._replace(target=target, kernels=options.kernels if devices else "never")
     if devices and (len(devices) > 1 or jax.process_count() > 1):
         # The whole arrays may not fit on one device, and every process must compile the same program.
@@ -54,10 +56,9 @@ def lower_optimized(jaxpr: Any, tag: str, options: Options, context: Any, *args:
         return compat.lower_jaxpr(context, jaxpr, args)
     calls: dict[str, Callable[[Node], Any]] = {"primitive": partial(opaque_call, outside)}
     if len(devices) > 1:
-        lower_block = lambda body, *rest: lower_optimized(body, tag, options._replace(tune=False), *rest)
         bodies = [node.attrs[0] for node in optimized.walk() if node.op == "kernel"]
         optimized = without_kernels(optimized, set(filter(sharding.can_split, bodies)))
-        calls["kernel"] = lambda node: sharding.kernel_call(node.attrs[0], devices, lower_block)
+        calls["kernel"] = lambda node: sharding.kernel_call(node.attrs[0], devices, lower_region)
     resolved = with_sources(with_calls(optimized, calls), sources.attributed(optimized, importer))
     avals = [*context.avals_in, *(aval for _, aval in outside.captured)]
     constants = [compat.lower_constant(context, *pair) for pair in outside.captured]

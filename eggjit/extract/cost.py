@@ -13,7 +13,7 @@ from eggjit.lower.kernel import Schedule
 from eggjit.targets import Target
 
 CHEAP_WORK = 8  # XLA repeats a map up to this dear for each user, and stores a dearer one
-HUGE = 4  # last-level caches
+HUGE = 2  # last-level caches
 HOLDING = 3  # passes through memory
 FUSED_SHARE = 0.1  # of its traffic that an op is charged when it is taken to be fused
 
@@ -28,6 +28,10 @@ class Demand(NamedTuple):
 
 def multiplies_matrices(node: Node) -> bool:
     return node.op == "einsum" and is_matrix_product(parse_spec(node.attrs[0]))
+
+
+def takes_diagonal(node: Node) -> bool:
+    return node.op == "einsum" and any(len(set(labels)) < len(labels) for labels in parse_spec(node.attrs[0]).inputs)
 
 
 def is_map(node: Node) -> bool:
@@ -72,18 +76,15 @@ def holding(kind: Type, target: Target) -> float:
 
 def additive_costs(node: Node, inputs: Sequence[Node], target: Target) -> tuple[float, float]:
     """What a node costs whatever is around it: as XLA would run it, and if fusion hid nearly all its traffic."""
-    if "free" in OPS[node.op].tags:
-        ends_kernel = node.op == "reshape" and inputs[0].op != "input"
-        return target.launch / 100, target.launch / 100 + ends_kernel * target.traffic(node.type.bytes)
+    op, stored = OPS[node.op], lambda kind: target.traffic(kind.bytes) + holding(kind, target)
+    can_fuse = op.nest is not None and "position" not in op.tags and not takes_diagonal(node)
+    exposed = 0.0 if can_fuse else sum(stored(each.type) for each in inputs if each.op != "input")
+    if "free" in op.tags:
+        return target.launch / 100, target.launch / 100 + exposed * (node.op == "reshape")
     _, compute, reads = demand(node, [each.type for each in inputs], target)
-    traffic = (
-        target.traffic(node.type.bytes)
-        + holding(node.type, target)
-        + sum(map(target.traffic, () if is_map(node) else reads))
-    )
-    launch = target.launch / (4 if is_map(node) else 1)
-    can_fuse = OPS[node.op].nest is not None and "position" not in OPS[node.op].tags
-    return launch + compute + traffic, launch + compute + traffic * (FUSED_SHARE if can_fuse else 1)
+    traffic = stored(node.type) + sum(map(target.traffic, () if is_map(node) else reads))
+    alone = compute + target.launch / (4 if is_map(node) else 1)
+    return alone + traffic, alone + exposed + traffic * (FUSED_SHARE if can_fuse else 1)
 
 
 class Estimate(NamedTuple):

@@ -65,11 +65,15 @@ def lower_einsum(xs: Sequence[Any], text: str, dtype: Any = None) -> Any:
     """With `dtype`, operands of a narrower type are multiplied and summed in it."""
     spec = parse_spec(text)
     dtype = dtype or xs[0].dtype
-    if len(xs) > 2 or any(len(set(labels)) < len(labels) for labels in spec.inputs):
+    xs, inputs = zip(*map(without_repeats, xs, spec.inputs))
+    spec = spec._replace(inputs=inputs)
+    if len(xs) > 2:
         subscripts = str(spec._replace(precision=""))
         return jnp.einsum(subscripts, *xs, precision=spec.precision or "default", preferred_element_type=dtype)
-    if not is_matrix_product(spec):
-        labels = unique("".join(sorted(spec.inputs, key=len, reverse=True))) if spec.summed else spec.output
+    sizes = spec.sizes([x.shape for x in xs])
+    is_sum = any(sizes[label] != 1 for label in spec.summed)
+    if not (is_sum and is_matrix_product(spec)):
+        labels = unique("".join(sorted(spec.inputs, key=len, reverse=True))) if is_sum else spec.output + spec.summed
         wide = jnp.float32 if spec.summed and type_of(xs[0]).dtype in ("f16", "bf16") else dtype
         product = spread_product(jnp, [(x.astype(wide), own) for x, own in zip(xs, spec.inputs)], labels)
         x, kept = summed_except(product, labels, spec.output)
@@ -85,6 +89,16 @@ def lower_einsum(xs: Sequence[Any], text: str, dtype: Any = None) -> Any:
     result = lax.dot_general(x, y, numbers, spec.precision or "default", dtype)  # type: ignore[arg-type]
     order = batch + [label for label in left + right if label in spec.output and label not in batch]
     return result.transpose([order.index(label) for label in spec.output])
+
+
+def without_repeats(x: Any, labels: str) -> tuple[Any, str]:
+    """Takes the diagonals by a gather. `jnp.einsum` would mask the whole array and sum it."""
+    if (kept := unique(labels)) == labels:
+        return x, labels
+    shape = tuple(x.shape[labels.index(label)] for label in kept)
+    if not x.size:
+        return jnp.zeros(shape, x.dtype), kept
+    return x[tuple(lax.broadcasted_iota(np.int32, shape, kept.index(label)) for label in labels)], kept
 
 
 def summed_except(x: Any, labels: str, keep: str) -> tuple[Any, str]:

@@ -68,6 +68,13 @@ def infer_scatter_add(types: Sequence[Type], text: str) -> Type:
     return types[0]
 
 
+def scatter_flops(types: Sequence[Type], text: str) -> float:
+    """As many as XLA could do in the time. It adds rows quickly, and columns one element at a time."""
+    own = parse_spec(text).inputs[0]
+    is_strided = own[-1].isdigit() and types[1].size > types[2].size
+    return (1500 if is_strided else 20) * types[1].size + 300 * max(t.size for t in types[2:])
+
+
 def xla_indices(spec: Spec, x: Any, indices: Sequence[Any]) -> tuple[Any, list[tuple[int, ...]]]:
     """The indices stacked as XLA wants them, and the five tuples of its dimension numbers."""
     sizes = spec.sizes([x.shape, *(index.shape for index in indices)])
@@ -121,7 +128,7 @@ define(
 )
 define(
     "scatter_add", None, {"spec": is_text}, infer_scatter_add, scatter_add, lower_scatter_add,
-    flops=lambda types, _: 60 * types[1].size, permute=partial(permute_indices, 2),
+    flops=scatter_flops, permute=partial(permute_indices, 2),
 )
 define(
     "one_hot", 1, {"size": is_count}, infer_one_hot,

@@ -13,6 +13,7 @@ from eggjit.rules.terms import Term
 __all__ = [
     "counted_axis",
     "counted_index",
+    "counted_updates",
     "delta_read",
     "delta_write",
     "doubled",
@@ -33,6 +34,7 @@ __all__ = [
     "sparse_entries",
     "sum_spec",
     "terms",
+    "transposed_result",
     "transposition",
     "unpadded",
     "unreshaped",
@@ -143,6 +145,13 @@ def transposition(s: str, t: str, *xs: Term) -> Iterator[tuple[Axes, Shape]]:
     wanted, given = parse_spec(s), parse_spec(t)
     if wanted._replace(output="") == given._replace(output="") and sorted(wanted.output) == sorted(given.output):
         yield placed(given.output, wanted.output, sizes_of(wanted, xs))
+
+
+def transposed_result(s: str, axes: Axes, shape: Shape) -> Iterator[str]:
+    """The spec that gives a view of its result, if the view only moves axes."""
+    spec = parse_spec(s)
+    if None not in axes and len(axes) == len(shape):
+        yield text(spec.inputs, "".join(spec.output[axes.index(axis)] for axis in range(len(shape))), spec.precision)
 
 
 def regrouped(spec: Spec, sizes: dict[str, int], labels: str, shape: Shape) -> Iterator[tuple[str, list[Shape], Shape]]:
@@ -266,6 +275,14 @@ def counted_axis(g: str, count: int, base: Term) -> Iterator[str]:
     own, label = spec.inputs[:2]
     if base.type.shape[own.index("0")] == count and label not in own:
         yield text([own.translate(str.maketrans("0123456789", label + "012345678")), *spec.inputs[2:]], spec.output)
+
+
+def counted_updates(g: str, count: int, base: Term) -> Iterator[Axes]:
+    """For one index that counts along the whole axis: the axes that place the updates in base."""
+    spec = parse_spec(g)
+    own = spec.inputs[0].replace("0", spec.inputs[1])
+    if base.type.shape[spec.inputs[0].index("0")] == count and len(set(own)) == len(own):
+        yield placed(spec.output, own, dict(zip(own, base.type.shape)))[0]
 
 
 def narrower_index(g: str, axes: Axes) -> Iterator[str]:

@@ -32,7 +32,7 @@ declare void @free(ptr)
 declare i32 @sched_yield()
 
 ; The body of every kernel's FFI handler. XLA also calls a handler once to ask for its metadata.
-define ptr @handle(ptr %frame, ptr %kernel) nounwind {
+define ptr @handle(ptr %frame, ptr %kernel, ptr %prepare) nounwind {
   %extension.at = getelementptr %Frame, ptr %frame, i64 0, i32 1
   %extension = load ptr, ptr %extension.at
   %plain = icmp eq ptr %extension, null
@@ -48,11 +48,11 @@ describe:
   store %Metadata { i64 48, %Version { i64 24, ptr null, i32 API_MAJOR, i32 API_MINOR }, i32 0, i64 0 }, ptr %metadata
   ret ptr null
 execute:
-  call void @execute(ptr %frame, ptr %kernel)
+  call void @execute(ptr %frame, ptr %kernel, ptr %prepare)
   ret ptr null
 }
 
-define internal void @execute(ptr %frame, ptr %kernel) nounwind {
+define internal void @execute(ptr %frame, ptr %kernel, ptr %prepare) nounwind {
   %arguments.at = getelementptr %Frame, ptr %frame, i64 0, i32 5
   %arguments = load %List, ptr %arguments.at
   %results.at = getelementptr %Frame, ptr %frame, i64 0, i32 6
@@ -63,6 +63,7 @@ define internal void @execute(ptr %frame, ptr %kernel) nounwind {
   %buffers = alloca ptr, i64 %count
   %buffers.results = call ptr @copy_pointers(%List %arguments, ptr %buffers)
   %buffers.end = call ptr @copy_pointers(%List %results, ptr %buffers.results)
+  call void %prepare(ptr %buffers.results)
 
   ; The last result is the scratch, with room to align it.
   %space.at = getelementptr ptr, ptr %buffers.end, i64 -1

@@ -3,6 +3,7 @@
 import ctypes
 import hashlib
 import re
+import sys
 import threading
 from collections.abc import Sequence
 from functools import cache
@@ -14,12 +15,25 @@ import numpy as np
 
 _CACHE_LINE = 64
 
+_PAGE = 1 << 16  # a multiple of any page size
+_FRESHLY_MAPPED = 1 << 24  # bytes. A result this large may be new memory, whose page faults cost more than the kernel.
+
 _HANDLER = """
-declare ptr @handle(ptr, ptr)
+declare ptr @handle(ptr, ptr, ptr)
 define ptr @handler(ptr %frame) nounwind {
-  %error = tail call ptr @handle(ptr %frame, ptr @task)
+  %error = tail call ptr @handle(ptr %frame, ptr @task, ptr @prepare)
   ret ptr %error
 }
+declare i32 @madvise(ptr, i64, i32)
+define internal void @prepare(ptr %results) nounwind {
+ADVICE  ret void
+}
+"""
+_ADVICE = """  %at.{k} = getelementptr ptr, ptr %results, i64 {k}
+  %data.{k} = load ptr, ptr %at.{k}
+  %inside.{k} = getelementptr i8, ptr %data.{k}, i64 {page}
+  %page.{k} = call ptr @llvm.ptrmask.p0.i64(ptr %inside.{k}, i64 -{page})
+  call i32 @madvise(ptr %page.{k}, i64 {length}, i32 14) ; MADV_HUGEPAGE
 """
 
 # Every worker flushes subnormals, whatever mode its thread was in, so a result does not depend on who ran it.
@@ -98,11 +112,11 @@ def launch(
         raise ValueError(
             f"A launch needs workers >= 1 and no negative size, but {tasks=}, {workers=}, {scratch_bytes=}."
         )
-    with _lock:
-        target = _register(module)
     workers = min(workers, max(tasks, 1))
     share = -(-scratch_bytes // _CACHE_LINE) * _CACHE_LINE
     scratch = jax.ShapeDtypeStruct((workers * share + _CACHE_LINE,), np.uint8)
+    with _lock:
+        target = _register(module, _advice([*results, scratch]))
     call = jax.ffi.ffi_call(target, [*results, scratch], vmap_method="sequential")
     return list(call(*args, scratch_bytes=np.int64(share), tasks=np.int64(tasks), workers=np.int64(workers)))[:-1]
 
@@ -141,18 +155,26 @@ def runtime_source(triple: str) -> str:
     return source + _BY_ARCHITECTURE[architecture]
 
 
+def _advice(results: Sequence[jax.ShapeDtypeStruct]) -> str:
+    """Asks Linux for huge pages under large results, as NumPy does. A refusal changes nothing."""
+    sizes = {k: result.size * result.dtype.itemsize for k, result in enumerate(results) if sys.platform == "linux"}
+    large = {k: (size // _PAGE - 1) * _PAGE for k, size in sizes.items() if size >= _FRESHLY_MAPPED}
+    return "".join(_ADVICE.format(k=k, page=_PAGE, length=length) for k, length in large.items())
+
+
 @cache
-def _register(module: str) -> str:
-    kernel = _kernel(module)
+def _register(module: str, advice: str) -> str:
+    kernel = _kernel(module, advice)
     jax.ffi.register_ffi_target(kernel.name, jax.ffi.pycapsule(kernel["handler"]), platform="cpu")
     return kernel.name
 
 
 @cache
-def _kernel(module: str) -> llvm.ResourceTracker:
+def _kernel(module: str, advice: str = "") -> llvm.ResourceTracker:
+    module += _HANDLER.replace("ADVICE", advice)
     name = "eggjit_" + hashlib.sha256(module.encode()).hexdigest()[:32]
     library = llvm.JITLibraryBuilder().import_symbol("handle", _runtime()["handle"])
-    return _link(name, module + _HANDLER, library.export_symbol("task").export_symbol("handler"), effort=2)
+    return _link(name, module, library.export_symbol("task").export_symbol("handler"), effort=2)
 
 
 @cache
