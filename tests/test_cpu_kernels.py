@@ -62,7 +62,8 @@ def run(kernel, settings, machine, args):
         scratch = guarded(np.full(code.scratch_bytes, 255, np.uint8), at_end)  # NaN wherever nothing is stored
         run_directly(code.module, [*(guarded(x, at_end) for x in args), *results], code.tasks, scratch)
     folded = lambda x, op: cpu.REDUCTIONS[op].evaluate([x], (0,)) if op else x
-    return [folded(x, op).astype(DTYPES[y.type.dtype]) for x, op, y in zip(results, code.combines, kernel.outputs)]
+    whole = [folded(x, op).transpose(np.argsort(order)) for x, op, order in zip(results, code.combines, code.orders)]
+    return [x.astype(DTYPES[y.type.dtype]) for x, y in zip(whole, kernel.outputs)]
 
 
 def assert_close(results, expected, what=""):

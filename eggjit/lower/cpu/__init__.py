@@ -6,6 +6,7 @@ from functools import lru_cache, reduce
 from typing import Any
 
 import jax
+import numpy as np
 from jax import lax
 
 from eggjit.ir import DTYPES, OPS, Type
@@ -58,7 +59,10 @@ def call(kernel: Kernel, settings: Mapping[str, int], operands: Sequence[Any]) -
         workers=max(min(cores, int(slots / tuning.WORKER_WORK)), 1),
         scratch_bytes=code.scratch_bytes,
     )
-    return [combined(x, op, y.type) if op else x for x, op, y in zip(results, code.combines, kernel.outputs)]
+    return [
+        lax.transpose(combined(x, op, y.type), np.argsort(order)) if op else x
+        for x, op, order, y in zip(results, code.combines, code.orders, kernel.outputs)
+    ]
 
 
 def combined(partials: jax.Array, op: str, kind: Type) -> jax.Array:

@@ -22,6 +22,7 @@ class Code(NamedTuple):
     scratch_bytes: int
     results: list[Type]
     combines: list[str | None]  # for a result that holds one partial for each chunk, the op that folds them
+    orders: list[tuple[int, ...]]  # the output's dimensions, as each result lays them out
     slots: float
 
 
@@ -48,12 +49,14 @@ def generate(kernel: Kernel, settings: Settings, machine: Machine) -> Code:
         emit_tile(emitter, planner, plans, offsets, corner, b.scalar("urem", number, tiling.tiles))
 
     partials = [tiling.partials.get(buffer) for buffer in kernel.outputs]
+    orders = [tiling.orders.get(buffer, tuple(range(len(buffer.type.shape)))) for buffer in kernel.outputs]
     results = [
-        Type((settings.chunks, *buffer.type.shape), store.value.dtype) if store else buffer.type
-        for buffer, store in zip(kernel.outputs, partials)
+        Type((settings.chunks, *(buffer.type.shape[dim] for dim in order)), store.value.dtype) if store else buffer.type
+        for buffer, store, order in zip(kernel.outputs, partials, orders)
     ]
     combines = [store.combine if store else None for store in partials]
-    return Code(b.module(), tasks, scratch_bytes, results, combines, tiling.count * sum(plan.slots for plan in plans))
+    slots = tiling.count * sum(plan.slots for plan in plans)
+    return Code(b.module(), tasks, scratch_bytes, results, combines, orders, slots)
 
 
 def emit_tile(

@@ -8,8 +8,10 @@ from typing import NamedTuple
 from eggjit.ir import DTYPES
 from eggjit.lower.cpu import tuning
 from eggjit.lower.cpu.nests import Nest, nests_of
-from eggjit.lower.kernel import Axis, Buffer, Index, Kernel, Store, Value, points
+from eggjit.lower.kernel import Axis, Buffer, Index, Kernel, Store, Value, cone, points
 from eggjit.lower.masks import Band, bands
+
+LONG = 16  # elements; a shorter dimension does not fill a vector
 
 bands_of = lru_cache(maxsize=64)(bands)
 
@@ -51,6 +53,17 @@ class Tiling:
         self.packs: dict[tuple[Buffer, tuple[Axis | None, ...]], Buffer] = {}
         self.layouts: dict[Buffer, tuple[tuple[int, ...], int]] = {}
         self.extents = {axis: self.mean_width(axis, band) for axis, band in self.bands.items()} | {self.axis: self.tile}
+        self.orders: dict[Buffer, tuple[int, ...]] = {}  # of the dimensions in memory, where it is not row-major
+        self.orders = {buffer: order for buffer, store in self.partials.items() if (order := self.better_order(store))}
+
+    def better_order(self, store: Store) -> tuple[int, ...] | None:
+        """A partial product is contiguous along an axis that one of its factors is, so that vectors need no shuffle."""
+        loads = [value for value in cone([store.value]) if value.op == "load"] if store.value.op == "product" else []
+        units = {self.unit_axis(*load.attrs) for load in loads}
+        dims = [dim for dim, at in enumerate(store.index) if at in units and store.buffer.type.shape[dim] >= LONG]
+        if not dims or dims[-1] == len(store.index) - 1:
+            return None
+        return (*(dim for dim in range(len(store.index)) if dim != dims[-1]), dims[-1])
 
     def is_crossing(self, nest: Nest) -> bool:
         return not nest.reduced.isdisjoint(self.kernel.rows)
@@ -76,10 +89,9 @@ class Tiling:
         """The strides of a buffer, and its size. Of scratch only a tile exists."""
         if buffer not in self.layouts:
             rows = buffer.rows or (None,) * len(buffer.type.shape)
-            size, strides = self.tile if self.settings.across and self.axis in rows else 1, list[int]()
-            for extent, row in zip(buffer.type.shape[::-1], rows[::-1]):
-                strides.insert(0, 0 if row else size)
-                size *= 1 if row else extent
+            size, strides = self.tile if self.settings.across and self.axis in rows else 1, [0] * len(rows)
+            for dim in reversed(self.orders.get(buffer, range(len(rows)))):
+                strides[dim], size = (0, size) if rows[dim] else (size, size * buffer.type.shape[dim])
             if self.axis in rows:
                 line = tuning.LINE // item_bytes(buffer)
                 if not self.settings.across and size > line:  # an odd number of lines spreads rows over the cache
