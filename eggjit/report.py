@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 from eggjit.egraph import Tally
 from eggjit.extract.cost import Estimate
 
-WORTHWHILE = 0.97  # of the estimated time as written
+WORTHWHILE = 0.87  # of the estimated time as written...
+LEAST_SAVING = 8e-6  # ...less this many seconds
 
 
 class Timing(NamedTuple):
@@ -49,8 +50,9 @@ class Report:
 
     @property
     def is_worthwhile(self) -> bool:
-        """Whether `jit` should run the result. The cost model cannot tell a very small gain from a loss."""
-        return bool(self.kernels) or self.used_own_rules or self.after.seconds < WORTHWHILE * self.before.seconds
+        """Whether `jit` should run the result. The cost model cannot tell a small gain from a loss."""
+        is_quicker = self.after.seconds < WORTHWHILE * self.before.seconds - LEAST_SAVING
+        return bool(self.kernels) or self.used_own_rules or is_quicker
 
     def note(self, *notes: str) -> None:
         self.notes = list(dict.fromkeys([*self.notes, *notes]))

@@ -98,3 +98,9 @@ case scatter_by_view
   given   base: f32[64, 32], u: f32[8, 32], i: i32[8]
   ir      scatter_add(base, u, view(i, (0,), (8, 32)), '0b,ab->ab')
   fires   scatter_by_view
+
+case scatter_over_a_whole_axis
+  given   x: f32[64, 32], u: f32[64, 32]
+  jax     x.at[:, jnp.arange(32)].add(u)
+  uses    scatter_in_order
+  lacks   scatter_add

@@ -180,3 +180,32 @@ case same_product_transposed
   jax     a @ b, b.T @ a.T
   uses    same_product_transposed
   saves   1.9
+
+case bfloat16_trace
+  given   a: bf16[128, 128], b: bf16[128, 128]
+  jax     jnp.trace(a @ b)
+  uses    widen_masked
+  saves   10
+
+case bfloat16_mean
+  given   x: bf16[256, 64], w: bf16[64, 256], b: bf16[256]
+  jax     (x @ w + b).mean(0)
+  uses    widen_product widen_arithmetic
+  saves   10
+
+case bfloat16_row_sums
+  given   q: bf16[256, 8], k: bf16[256, 8], v: bf16[256, 8]
+  jax     (q @ k.T) @ v / (q @ k.T).sum(1, keepdims=True)
+  uses    widen_shared_product
+  lacks   [256, 256]
+
+case rounding_on_purpose_stays
+  given   a: f32[64, 64], b: f32[64, 64]
+  jax     (a @ b).astype(jnp.bfloat16).astype(jnp.float32).sum()
+  has     bf16
+
+case transposed_product
+  given   a: f32[64, 32], b: f32[32, 48]
+  jax     (a @ b).T
+  uses    transpose_of_product
+  lacks   view

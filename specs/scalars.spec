@@ -217,3 +217,8 @@ case minimum_decided
   jax     jnp.minimum(jnp.arange(64), 63)
   uses    minimum_decided
   gives   iota(64, 'i32')
+
+case masked_twice
+  given   x: f32[8, 8]
+  jax     jnp.tril(jnp.tril(x))
+  uses    select_twice

@@ -13,6 +13,7 @@ from eggjit.lower.kernel import Schedule
 from eggjit.targets import Target
 
 CHEAP_WORK = 8  # XLA repeats a map up to this dear for each user, and stores a dearer one
+SCALAR = 10  # times slower than a loop in vectors
 HUGE = 2  # last-level caches
 HOLDING = 3  # passes through memory
 FUSED_SHARE = 0.1  # of its traffic that an op is charged when it is taken to be fused
@@ -56,7 +57,8 @@ def demand(node: Node, operands: Sequence[Type], target: Target) -> Demand:
     reads = tuple(min(t.bytes, node.type.bytes) if "sparse" in op.tags else t.bytes for t in operands)
     width = max(1, DTYPES[kind.dtype].itemsize / 4) * (1 + (kind.kind == "c")) if kind.dtype in DTYPES else 1
     if not multiplies_matrices(node):
-        rate = target.matmul_rate / 2 if op.flops else target.xla_map_rate
+        is_by_element = node.op == "gather" and parse_spec(node.attrs[0]).inputs[0][-1].isdigit()
+        rate = target.matmul_rate / 2 if op.flops else target.xla_map_rate / (SCALAR if is_by_element else 1)
     elif kind.kind in "iu":
         rate = target.xla_map_rate / 4
     elif width > 1 or parse_spec(node.attrs[0]).precision:  # no matrix unit takes these

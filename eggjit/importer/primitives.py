@@ -89,6 +89,8 @@ def dot_general(
     levels = {getattr(level, "name", None) for level in precision} if isinstance(precision, tuple) else {precision}
     level = {None: "", "DEFAULT": "", "HIGH": "high", "HIGHEST": "highest"}.get(levels.pop())
     left_type, right_type = map(b.type, args)
+    if getattr(precision, "name", None) == f"{left_type.dtype}_{right_type.dtype}_{out.dtype}".upper():
+        level = "highest" if left_type.dtype == "f32" else ""  # the preset names the types that it has anyway
     holds = lambda t: t.dtype == out.dtype or (t.kind == out.kind and t.bytes // t.size < out.bytes // out.size)
     if levels or level is None or not (holds(left_type) and holds(right_type)):
         raise NotModelled
