@@ -15,6 +15,7 @@ from eggjit.memory.solver import Site, solve
 
 WORTH_HOLDING = 8  # simple operations; a cheaper value is computed again
 ROWS_HELD = 8  # a value is held by choice only if this many of its rows fit
+OVERFLOW = 16  # times the room. A product would compute its operand again for each register tile.
 
 
 class Body(NamedTuple):
@@ -98,7 +99,7 @@ def held_values(flow: Flow, group: Group, required: dict[int, str]) -> dict[int,
         row = kind.size / math.prod(nest.sizes[loop] for loop in group.members[k])
         is_repeated = len(passes[k]) > 1 or any(size > SHORT * long_points(kind.shape) for _, size in passes[k])
         feeds_product = any(flow.is_matmul[user] for user in users[k])
-        fits = row * kind.bytes / kind.size * ROWS_HELD <= near.bytes
+        fits = row * kind.bytes / kind.size * ROWS_HELD <= near.bytes * (OVERFLOW if feeds_product else 1)
         if (
             users[k]
             and can_hold
