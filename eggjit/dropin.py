@@ -4,6 +4,7 @@ import functools
 import inspect
 import os
 import threading
+import warnings
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -11,10 +12,12 @@ from typing import Any
 from jax import jit as jax_jit  # bound now, since a script may set `jax.jit = eggjit.jit`
 
 from eggjit import compat, residuals
+from eggjit.diagnostics import error
 from eggjit.options import Options, Pass, Paths, checked_options
 
 Function = Callable[..., Any]
 STATIC = ("static_argnums", "static_argnames")
+VERIFY_WITHOUT_VIA = "verify a function of arrays, such as one that takes the model's state"
 
 tags: dict[Options, str] = {}
 options_by_tag: dict[str, Options] = {}
@@ -41,6 +44,10 @@ def jit(
     `via` names a library's own wrapper to use in its place, such as `equinox.filter_jit` or `nnx.jit`.
     """
     options = checked_options(rules, passes, numerics=numerics, target=target, tune=tune, kernels=kernels)
+    if via is not None and not callable(via):
+        raise error("O001", f"{via!r:.60} is no value of `via`", "give the wrapper itself, such as nnx.jit")
+    if via and verify:
+        raise error("O001", "`verify` cannot check a call made through `via`", VERIFY_WITHOUT_VIA)
     if function is None:
         return functools.partial(jit, **options._asdict(), verify=verify, via=via, **jit_options)
     for name in jit_options.keys() & {*STATIC, "donate_argnames"}:  # an iterator can be read only once
@@ -50,6 +57,11 @@ def jit(
         return (via or jax_jit)(function, **jit_options)
     static = {name: jit_options[name] for name in STATIC if name in jit_options}
     if via:
+        if is_set("EGGJIT_VERIFY"):
+            from eggjit.verify import NotVerified
+
+            message = f"`{compat.name_of(function)}` is not verified, since it uses `via`: {VERIFY_WITHOUT_VIA}"
+            warnings.warn(message, NotVerified, stacklevel=2)
         tagged: Any = named(function, tag_for(options))
         tagged.__signature__ = inspect.signature(function)
         del tagged.__wrapped__  # or Equinox would take the name from there
@@ -60,7 +72,8 @@ def jit(
     if verify or is_set("EGGJIT_VERIFY"):
         from eggjit.verify import verifying
 
-        return verifying(fast, function, options, static)
+        fast = verifying(fast, function, options, static)
+    fast.eggjit_options = options  # for `explain`
     return fast
 
 

@@ -14,8 +14,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from eggjit import cache, storage
-from eggjit.diagnostics import error, suggest
+from eggjit.diagnostics import Diagnostic, EggjitError, error, suggest
 from eggjit.ir import IllTyped, Program, foreign
+from eggjit.ir.program import require_program
 from eggjit.options import Options, Pass, Paths, checked_options
 from eggjit.targets import Target, load_target, target_at_hand
 
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from eggjit.report import Report
 
 LOOKUP, STORE = "lookup", "store"  # the cache's two places in the order of passes
+XLA_PLATFORMS = "cpu", "cuda", "rocm", "tpu"
 Steps = dict[str, Callable[[Program, Any], Program]]
 
 log = logging.getLogger("eggjit")
@@ -47,6 +49,7 @@ def optimize(
     passes: Iterable[Pass] = (),
 ) -> Result:
     """The cheapest form of `program` for `target`, and a report. `rules` adds files to the shipped ones."""
+    require_program(program)
     options = checked_options(rules, passes, numerics=numerics, target=target, tune=tune, kernels=kernels)
     return optimize_with(program, options)
 
@@ -61,11 +64,14 @@ def optimize_with(program: Program, options: Options) -> Result:
 
 
 def job_for(options: Options) -> "Job":
+    from eggjit.lower import address_of
     from eggjit.passes import Job
     from eggjit.report import Report
     from eggjit.rules import load_rules
 
     target = load_target(options.target or target_at_hand())
+    if target.platform not in XLA_PLATFORMS:  # or a misspelt one would only turn kernels off
+        address_of(target)
     return Job(options, load_rules([target.rules, *options.rules]), target, Report(target.name, options.numerics))
 
 
@@ -76,7 +82,8 @@ def stages(options: Options) -> tuple[Steps, Steps, Steps]:
 
     runs = PASSES | {"tune": tune}
     names = [LOOKUP, *runs, STORE]
-    for name, run, before, _ in options.passes:
+    for step in options.passes:
+        name, before = step.name, step.before
         if name in (LOOKUP, STORE):
             raise error("O002", f"`{name}` is a place in the order, and not a pass", "choose another name")
         if name not in names and before not in (*names, None):
@@ -84,7 +91,7 @@ def stages(options: Options) -> tuple[Steps, Steps, Steps]:
             raise error("O002", f"there is no pass `{before}` for `{name}` to go before", fix)
         if name not in names:
             names.insert(names.index(before) if before else len(names), name)
-        runs[name] = partial(run_checked, run)
+        runs[name] = partial(run_checked, step)
     first, last = names.index(LOOKUP), names.index(STORE)
     steps = lambda chosen: {name: runs[name] for name in chosen}
     return steps(names[:first]), steps(names[first + 1 : last]), steps(names[last + 1 :])
@@ -128,16 +135,19 @@ def run_steps(program: Program, job: "Job", steps: Steps) -> Program:
     return program
 
 
-def run_checked(run: Callable[[Program, Any], Program], program: Program, job: "Job") -> Program:
+def run_checked(step: Pass, program: Program, job: "Job") -> Program:
     from eggjit.validation import validate
 
-    result = run(program, job)
-    if isinstance(result, Program):
-        validate(result, strict=True)
-    if not isinstance(result, Program) or signature(result) != signature(program):
+    result = step.run(program, job)
+    faults: list[Diagnostic] = [*validate(result)] if isinstance(result, Program) else []
+    if not faults and (not isinstance(result, Program) or signature(result) != signature(program)):
         message = "a pass did not give a program with the types of the one that it took"
-        raise error("O003", message, "return a Program with the same inputs and outputs")
-    return result
+        faults = [Diagnostic("O003", message, "return a Program with the same inputs and outputs")]
+    if faults and step.strict:
+        raise EggjitError(*faults)
+    for fault in faults:
+        job.report.note(f"{fault.code} in the pass `{step.name}`: {fault.message}; its input was left as written")
+    return program if faults else result
 
 
 def signature(program: Program) -> tuple[Any, Any]:
@@ -175,7 +185,7 @@ def key_on_disk(program: Program, options: Options, target: Target, device: str)
         from eggjit.rules import load_rules
 
         digest = load_rules([target.rules, *options.rules]).digest
-    passes = tuple((step.name, step.before, step.version) for step in options.passes)
+    passes = tuple((step.name, step.before, step.version, step.strict) for step in options.passes)
     settings = options.numerics, options.kernels, options.tune, passes
     return cache.key("program", program.fingerprint, digest, target, settings, device, platform.machine())
 

@@ -12,7 +12,7 @@ from eggjit import compat
 from eggjit.diagnostics import error
 from eggjit.ir import Program, lower
 from eggjit.ir.foreign import abstract
-from eggjit.ir.program import Origin, without_kernels
+from eggjit.ir.program import Origin, require_program, without_kernels
 from eggjit.ir.types import enough_bits
 
 
@@ -38,8 +38,7 @@ def flatten(tree: Any, is_leaf: Any = None) -> tuple[list[Any], Any]:
 
 
 def origin_of(program: Program) -> Origin:
-    if not isinstance(program, Program):
-        raise error("M001", f"expected a Program, not {program!r:.60}", "make one with eggjit.trace(f)(*example_args)")
+    require_program(program)
     return program.origin or ops_as_origin(program)
 
 

@@ -18,7 +18,7 @@ from eggjit.ir import OPS, Node, Program, foreign, lower
 from eggjit.ir.program import map_bodies, without_kernels
 from eggjit.options import Options
 from eggjit.pipeline import improved
-from eggjit.regions import with_regions
+from eggjit.sharded_bodies import with_sharded_bodies
 from eggjit.targets import load_target, target_at_hand
 
 MAX_EQUATIONS = 100_000
@@ -32,8 +32,8 @@ def lower_optimized(jaxpr: Any, tag: str, options: Options, context: Any, *args:
     if inlined_size(jaxpr, {}) > MAX_EQUATIONS:
         log.warning("a program of over %s equations was left as written", f"{MAX_EQUATIONS:,}")
         return compat.lower_jaxpr(context, jaxpr, args)
-    lower_region = lambda body, *rest: lower_optimized(body, tag, options, *rest)
-    jaxpr, platforms = with_regions(jaxpr, lower_region), compat.platforms(context)
+    lower_body = lambda body, *rest: lower_optimized(body, tag, options, *rest)
+    jaxpr, platforms = with_sharded_bodies(jaxpr, lower_body), compat.platforms(context)
     outside = Surroundings(tag)
     try:
         with compat.plain_settings():
@@ -58,7 +58,7 @@ def lower_optimized(jaxpr: Any, tag: str, options: Options, context: Any, *args:
     if len(devices) > 1:
         bodies = [node.attrs[0] for node in optimized.walk() if node.op == "kernel"]
         optimized = without_kernels(optimized, set(filter(sharding.can_split, bodies)))
-        calls["kernel"] = lambda node: sharding.kernel_call(node.attrs[0], devices, lower_region)
+        calls["kernel"] = lambda node: sharding.kernel_call(node.attrs[0], devices, lower_body)
     resolved = with_sources(with_calls(optimized, calls), sources.attributed(optimized, importer))
     avals = [*context.avals_in, *(aval for _, aval in outside.captured)]
     constants = [compat.lower_constant(context, *pair) for pair in outside.captured]

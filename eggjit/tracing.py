@@ -11,9 +11,14 @@ from eggjit.importer import import_jaxpr
 from eggjit.ir import Program
 from eggjit.ir.program import Origin
 
+Jitted: Any = type(jax.jit(id))
+
 
 def trace(function: Callable[..., Any]) -> Callable[..., Program]:
-    """`trace(f)(*example_args)` is `f` at those shapes and dtypes. Arguments may be pytrees or ShapeDtypeStructs."""
+    """`trace(f)(*example_args)` is `f` at those shapes and dtypes. Arguments may be pytrees or ShapeDtypeStructs.
+
+    The static arguments of a jitted `f` are fixed, and the program is called without them, as a compiled jit is.
+    """
 
     def traced(*args: Any, **kwargs: Any) -> Program:
         in_tree: Any
@@ -23,7 +28,10 @@ def trace(function: Callable[..., Any]) -> Callable[..., Program]:
             args, kwargs = in_tree.unflatten(leaves)
             return function(*args, **kwargs)
 
-        jaxpr, shapes = jax.make_jaxpr(on_leaves, return_shape=True)(*leaves)
+        if isinstance(function, Jitted) and (staged := function.trace(*args, **kwargs)).in_tree != in_tree:
+            jaxpr, in_tree, shapes = staged.jaxpr, staged.in_tree, staged.out_info
+        else:
+            jaxpr, shapes = jax.make_jaxpr(on_leaves, return_shape=True)(*leaves)
         origin = Origin(jaxpr_as_fun(jaxpr), in_tree, jax.tree.structure(shapes))
         return replace(import_jaxpr(jaxpr), origin=origin)
 

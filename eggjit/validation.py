@@ -10,7 +10,7 @@ from eggjit.diagnostics import Diagnostic, EggjitError, suggest
 from eggjit.ir import DTYPES, OPS, IllTyped, Node, Program, Type, foreign
 from eggjit.ir.op import infer, is_shape
 from eggjit.ir.parser import MAX_BODY_DEPTH, MAX_ELEMENTS, MAX_EXPANDED_NODES
-from eggjit.ir.program import has_effects
+from eggjit.ir.program import has_effects, require_program
 
 USE_BUILDER = "make programs with eggjit.ir.Builder"
 
@@ -26,6 +26,7 @@ class Fault(Diagnostic):
 
 def validate(program: Program, strict: bool = False) -> list[Fault]:
     """Every fault, in order; none if the program is valid. With `strict`, faults raise one EggjitError."""
+    require_program(program)
     found = list(Validator().faults(program, ()))
     if strict and found:
         raise EggjitError(*found)

@@ -151,3 +151,11 @@ def test_bad_options_are_refused():
 def test_comparing_needs_neither_hypothesis_nor_z3():
     code = "import sys, eggjit.check; assert not {'hypothesis', 'z3', 'egglog'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize("pick", [jnp.maximum, jnp.minimum, lambda x, y: jnp.stack([x, y]).max(0)])
+def test_either_of_two_subnormals_may_be_the_extreme(pick):
+    x, y = (np.array(row, jnp.bfloat16) for row in ([-9e-41, 9e-41, 9e-41, 0], [-0.0, 0, -2e-40, 0]))
+    program = eggjit.trace(pick)(x, y)
+    assert [disagreement(program, [x, y], [found]) for found in (x, y, jax.jit(pick)(x, y))] == [None] * 3
+    assert "at [3]" in disagreement(program, [x, y], [np.full_like(x, x[1])])

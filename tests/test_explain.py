@@ -149,3 +149,11 @@ def test_why(cause, words, text, tmp_path):
 def test_units():
     assert [duration(x) for x in (0, 2e-10, 9.996e-4, 12.5)] == ["0 s", "0.2 ns", "1 ms", "12.5 s"]
     assert [amount(x, "B") for x in (0, 999, 1.5e6)] == ["0 B", "999 B", "1.5 MB"]
+
+
+def test_a_jitted_function_is_explained_with_its_own_options_and_static_arguments():
+    fast = eggjit.jit(lambda x, n: {"y": jnp.log(jnp.exp(x))[:n]}, numerics="fast", static_argnames="n")
+    found = eggjit.explain(fast)(f32(8), n=3)
+    assert "log_of_exp" in found.report.rules_used
+    assert found.after(jnp.arange(8.0))["y"].tolist() == [0, 1, 2]
+    assert "log_of_exp" not in eggjit.explain(fast, numerics="stable")(f32(8), 3).report.rules_used

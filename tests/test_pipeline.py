@@ -1,3 +1,4 @@
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -5,6 +6,7 @@ import pytest
 import eggjit
 from eggjit import pipeline
 from eggjit.ir import Builder, Node, Program
+from eggjit.targets import SHIPPED
 
 PROGRAM = eggjit.parse("def main(x: f32[3]):\n    return sin(x)")
 
@@ -77,3 +79,43 @@ def test_a_failure_names_its_pass(run):
 def test_bad_passes_are_refused(given, words):
     with pytest.raises(eggjit.EggjitError, match=words):
         eggjit.optimize(PROGRAM, passes=[given])
+
+
+@pytest.mark.parametrize(("run", "code"), [(lambda program, job: None, "O003"), (ill_typed, "V004")])
+def test_a_pass_that_is_not_strict_has_its_faults_recorded(run, code):
+    result = eggjit.optimize(PROGRAM, passes=[eggjit.Pass("mine", run, strict=False)])
+    (note,) = result.report.notes
+    assert result.program == PROGRAM and note.startswith(f"{code} in the pass `mine`")
+    jitted = lambda strict: eggjit.jit(jnp.sin, passes=eggjit.Pass("mine", run, version="1", strict=strict))
+    assert jitted(False)(np.zeros(1, np.float32)) == 0
+    with pytest.raises(eggjit.EggjitError, match=code):
+        jitted(True)(np.zeros(1, np.float32))
+
+
+@pytest.mark.parametrize(
+    ("call", "words"),
+    [
+        (lambda: eggjit.optimize(jnp.sin), "expected a Program"),
+        (lambda: eggjit.validate("def main(): ..."), "expected a Program"),
+        (lambda: eggjit.optimize(PROGRAM, rules=[3]), "not a path"),
+        (lambda: eggjit.optimize(PROGRAM, passes=print), "not a pass"),
+        (lambda: eggjit.jit(jnp.sin, target={}), "no value of `target`"),
+        (lambda: eggjit.jit(jnp.sin, via="nnx"), "no value of `via`"),
+        (lambda: eggjit.explain(jnp.sin, numeric="fast"), "did you mean `numerics`"),
+    ],
+)
+def test_bad_arguments_are_refused(call, words):
+    with pytest.raises(eggjit.EggjitError, match=words):
+        call()
+
+
+def test_a_device_is_a_target():
+    assert eggjit.optimize(PROGRAM, rules=None, target=jax.devices("cpu")[0]).report.target == "cpu"
+
+
+@pytest.mark.parametrize(("platform", "words"), [("CPU", "`cpu`"), ("gpu", "`cuda`"), ("cpuu", "no back end")])
+def test_a_misspelt_platform_is_refused(platform, words, tmp_path):
+    path = tmp_path / "mine.toml"
+    path.write_text(SHIPPED["cpu"].read_text().replace('"cpu"', f'"{platform}"'))
+    with pytest.raises(eggjit.EggjitError, match=words):
+        eggjit.jit(jnp.sin, target=path)(np.zeros(3, np.float32))

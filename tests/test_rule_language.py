@@ -198,7 +198,7 @@ ERRORS = [
     ("R002", f"rule r (exact): ^{'-' * 13}x => x", "split"),
     ("R002", f"rule ^r (exact): -x => x{' for a in ()' * 5}", "split"),
     ("R002", "op f(x) = x + x + x + x + x + x\nrule r (exact): -x => ^f(f(f(f(x))))", "split"),
-    ("R003", "rule ^double_negation (exact): -x => x", "rename"),
+    ("R003", "rule r (exact): -x => x\nrule ^r (exact): -x => x", "rename"),
     ("R003", "op ^exp(x) = x", "another"),
     ("R003", "op f(^x, x) = x", "own"),
     ("R004", "rule r (exact): -^x[0] => x", "ops, variables"),
@@ -309,3 +309,12 @@ def test_the_reference_has_every_code_and_function():
     assert codes == set(re.findall(r"R\d{3}", reference)) == {code for code, *_ in ERRORS if code[0] == "R"} | {"R020"}
     general = {name for name, function in FUNCTIONS.items() if function.__module__ == "eggjit.rules.functions"}
     assert not general - set(re.findall(r"`(\w+)", reference))
+
+
+def test_a_users_rule_may_have_a_shipped_rules_name(write):
+    text = "rule double_negation (exact): sin(cos(x)) => x\n"
+    used = lambda text: set(optimize("sin(cos(x)), neg(neg(y))", write(text)).report.rules_used)
+    assert used(text) == {"double_negation", "shipped_double_negation"}
+    assert used(text + "disable shipped_double_negation") == {"double_negation"}
+    assert used(text + "disable double_negation") == {"shipped_double_negation"}
+    assert optimize("neg(neg(y))", ()).report.rules_used == ["double_negation"]

@@ -120,3 +120,11 @@ def test_bisection_takes_few_runs(guilty):
 
 def test_bisection_blames_nobody_without_cause():
     assert culprits(range(9), lambda _: False) == culprits(range(9), lambda _: True) == ()
+
+
+def test_verifying_through_via_is_never_skipped_in_silence(monkeypatch):
+    with pytest.raises(eggjit.EggjitError, match="`via`"):
+        eggjit.jit(jnp.sin, via=jax.jit, verify=True)
+    monkeypatch.setenv("EGGJIT_VERIFY", "1")
+    with pytest.warns(NotVerified, match="`via`"):
+        eggjit.jit(jnp.sin, via=jax.jit)

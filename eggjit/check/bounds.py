@@ -64,8 +64,17 @@ def given(value: Any) -> Bounded:
     """An input or a constant. It is exact, but a subnormal may be read as zero."""
     if not is_inexact(value):
         return plain(value)
-    size = magnitude(value)
-    return plain(value, np.where(size < limits(value)[1], size, 0.0))
+    return plain(value, subnormal_size(value))
+
+
+def subnormal_size(x: Array) -> Array:
+    size = magnitude(x)
+    return np.where(size < limits(x)[1], size, 0.0)
+
+
+def flushed_tie(value: Array, rival: Array) -> Array:
+    """A back end may compare subnormals as zeros, and then give either as it was. `rival` is the other's size."""
+    return np.where(magnitude(value) < limits(value)[1], rival, 0.0)
 
 
 def either(flags: Sequence[Array]) -> Array:
@@ -124,6 +133,8 @@ def monotone(node: Node, xs: Sequence[Bounded], value: Array) -> Bounded:
         centre, count = function(centres).astype(widened(value).dtype), ROUNDINGS.get(node.op, 0)
         spread = reduce(np.maximum, [abs(corner - centre) for corner in corners])
         spread = np.minimum(errors[0], 2) if node.op in ("sin", "cos") else spread
+        if node.op in ("maximum", "minimum"):
+            spread = spread + flushed_tie(value, np.maximum(*(subnormal_size(x.value) for x in xs)))
         spread = spread + count * (unit * (magnitude(value) + spread) + tiny)
         error = np.where(np.isfinite(value), short_of_overflow(value, spread), error)
     lost = either([~np.isfinite(x.error) for x in xs])
@@ -165,6 +176,7 @@ def extreme(node: Node, xs: Sequence[Bounded], value: Array) -> Bounded:
         spread = np.where(((centre + error >= low).sum(axes) > 1) & error.any(axes), ANYTHING, 0.0)
     else:
         spread = finite_part(np.maximum(high - middle, middle - low)).reshape(value.shape)
+        spread = spread + flushed_tie(value, subnormal_size(x.value).max(axes, initial=0))
     return plain(value, np.where(np.isfinite(x.error).all(axes), spread, ANYTHING))
 
 

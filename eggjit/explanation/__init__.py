@@ -10,7 +10,7 @@ from eggjit.explanation import page, text
 from eggjit.explanation.content import Section, sections
 from eggjit.explanation.why import Verdict, saturated, verdict
 from eggjit.ir import Program
-from eggjit.options import checked_options
+from eggjit.options import Options, checked_options
 from eggjit.pipeline import job_for, optimize_with
 from eggjit.report import Report
 from eggjit.rules import RuleSet
@@ -25,9 +25,10 @@ def explain(
 ) -> Callable[..., "Explanation"]:
     """`explain(f, **options)(*example_args)`, with `optimize`'s options. A Program needs no arguments.
 
-    `why` names rules whose fate is to be shown.
+    `why` names rules whose fate is to be shown. The options of an `eggjit.jit` function are the defaults.
     """
-    checked, asked = checked_options(**options), [why] if isinstance(why, str) else list(why)
+    defaults = getattr(function, "eggjit_options", Options())._asdict()
+    checked, asked = checked_options(**defaults | options), [why] if isinstance(why, str) else list(why)
 
     def explained(*args: Any, **kwargs: Any) -> Explanation:
         program = function if isinstance(function, Program) else trace(function)(*args, **kwargs)

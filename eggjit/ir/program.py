@@ -302,3 +302,9 @@ def lower_portably(program: Program, args: Sequence[Any]) -> list[Any]:
     if len(platforms) != 1:
         return (plain if platforms else native)(*args)
     return jax.lax.platform_dependent(*args, default=plain, **{platforms.pop(): native})
+
+
+def require_program(given: Any) -> None:
+    if not isinstance(given, Program):
+        fix = "make one with eggjit.trace(f)(*example_args) or eggjit.parse(text)"
+        raise error("M001", f"expected a Program, not {given!r:.60}", fix)

@@ -75,6 +75,10 @@ def locate(name: str | os.PathLike[str], folder: Path) -> Path:
     return shipped if not os.path.exists(beside) and os.path.isfile(shipped) else beside
 
 
+def is_shipped(place: Place) -> bool:
+    return os.path.dirname(place.file) == str(SHIPPED)
+
+
 @lru_cache(maxsize=16)
 def parse_files(paths: tuple[Path, ...]) -> tuple[RuleSet, list[File]]:
     loader = shipped_loader().fork() if len(paths) > 1 else Loader()
@@ -97,7 +101,7 @@ class Loader:
         self.problems: list[Diagnostic] = []
         self.files: list[File] = []
         self.rules: list[Rule] = []
-        self.places: dict[str, Place] = {}  # of each rule, by name
+        self.places: dict[tuple[str, bool], Place] = {}  # of each rule, by its name and whether it is shipped
         self.families: dict[str, tuple[str, ...]] = {}
         self.definitions: dict[str, Definition] = {}
         self.moves: dict[tuple[str, str], float] = {}  # and their costs
@@ -186,7 +190,7 @@ class Loader:
 
     def rule(self, s: Statement, kind: str, head: re.Match[str], words: list[str]) -> None:
         name, at = head[1], s.place(head.start(1))
-        if (earlier := self.places.setdefault(name, at)) is not at:
+        if (earlier := self.places.setdefault((name, is_shipped(at)), at)) is not at:
             raise error("R003", f"`{name}` is declared already, at {earlier.file}:{earlier.line}", "rename it", at)
         rule = Rule(kind, name, (), (), (), at, " ".join(s.text.split()), stages=tuple(self.stage))
         if kind == "rule" and (words[0] not in NUMERICS or words[1:] not in ([], ["replace"])):
@@ -232,7 +236,10 @@ class Loader:
         self.rules += [replace(rule, patterns=form, results=results, clauses=tuple(clauses)) for form in forms]
 
     def finish(self) -> RuleSet:
-        for what, uses, known in (("rule", self.disabled, self.places), ("stage", self.stage_uses, self.stages)):
+        own, names = {name for name, shipped in self.places if not shipped}, {}
+        for name, shipped in self.places:  # so that a new shipped rule never breaks a user's file
+            names[name, shipped] = f"shipped_{name}" if shipped and name in own else name
+        for what, uses, known in (("rule", self.disabled, [*names.values()]), ("stage", self.stage_uses, self.stages)):
             for name in [name for name in uses if name not in known]:
                 fix = suggest(name, known, "list it in `stages`" if what == "stage" else "check the name")
                 self.problems.append(Diagnostic("R015", f"there is no {what} `{name}`", fix, uses[name]))
@@ -240,7 +247,9 @@ class Loader:
             raise EggjitError(*self.problems)
         digest = hashlib.sha256(repr([file.text for file in self.files]).encode()).hexdigest()
         moves = tuple(self.moves), tuple(self.moves.values())
-        return RuleSet(tuple(self.rules), tuple(self.stages), *moves, frozenset(self.disabled), digest)
+        renamed = ((rule, names[rule.name, is_shipped(rule.place)]) for rule in self.rules)
+        rules = tuple(rule if name == rule.name else replace(rule, name=name) for rule, name in renamed)
+        return RuleSet(rules, tuple(self.stages), *moves, frozenset(self.disabled), digest)
 
 
 def claims(s: Statement, tree: ast.expr) -> list[tuple[str, list[ast.expr]]]:

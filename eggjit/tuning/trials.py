@@ -54,7 +54,7 @@ def indexed_sizes(program: Program) -> list[int]:
 
 
 def compiled(program: Program, device: Any) -> Compiled:
-    sharding = jax.sharding.SingleDeviceSharding(device)
+    sharding = jax.sharding.make_single_device_sharding(device)
     types = [jax.ShapeDtypeStruct(kind.shape, DTYPES[kind.dtype], sharding=sharding) for kind in program.input_types]
     return jax.jit(lambda *args: lower(program, args), out_shardings=sharding).lower(*types).compile()
 

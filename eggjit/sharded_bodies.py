@@ -9,7 +9,7 @@ from jax.extend import core
 from eggjit import compat
 
 
-def with_regions(closed: Any, lower: Callable[..., Any]) -> Any:
+def with_sharded_bodies(closed: Any, lower: Callable[..., Any]) -> Any:
     """The jaxpr, in which `lower(body, context, *args)` lowers the body of each `shard_map` and sharded `jax.jit`."""
     done: dict[int, Any] = {}
 
@@ -30,14 +30,14 @@ def with_regions(closed: Any, lower: Callable[..., Any]) -> Any:
         if name == "jit" and params["name"].startswith(compat.TAG):
             return eqn
         if name == "shard_map" or (name == "jit" and not compat.has_no_placement(params)):
-            return eqn.replace(params={**params, "jaxpr": region(params["jaxpr"], lower)})
+            return eqn.replace(params={**params, "jaxpr": lowered_apart(params["jaxpr"], lower)})
         new = {key: body for key, value in params.items() if (body := changed(value)) is not value}
         return eqn.replace(params={**params, **new}) if new else eqn
 
     return changed(closed)
 
 
-def region(body: Any, lower: Callable[..., Any]) -> Any:
+def lowered_apart(body: Any, lower: Callable[..., Any]) -> Any:
     jaxpr = compat.opened(body)[0]
     avals = [atom.aval for atom in jaxpr.outvars]
     eqn = compat.lowering_equation(partial(lower, body), jaxpr.invars, avals, jaxpr.effects)
