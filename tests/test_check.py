@@ -166,3 +166,17 @@ def test_z3_and_the_interpreter_give_ops_one_meaning(dtype):
                 assert z3.is_false(z3.simplify(z3.Distinct(found, wanted))), (op, attrs, args)
                 compared += 1
     assert compared
+
+
+def test_three_plain_rules_pass_as_a_newcomer_writes_them(check):
+    status, output = check(
+        "rule double_negation (exact):  -(-x) => x\n"
+        "rule factor_left (stable):     a @ b + a @ c => a @ (b + c)\n"
+        "rule log_of_exp (fast):        log(exp(x)) => x  if is_float(x)\n"
+    )
+    assert status == 0 and all(name in output for name in ("double_negation", "factor_left", "log_of_exp"))
+    for dtype, fires in (("f32", True), ("f16", False)):
+        inputs = ", ".join(f"{name}: {dtype}[8, 8]" for name in "abc")
+        sides = (f"einsum(a, {name}, 'ab,bc->ac')" for name in "bc")
+        program = eggjit.parse(f"def main({inputs}):\n    return add({', '.join(sides)})")
+        assert ("factor_left" in eggjit.optimize(program, rules="mine.rules").report.rules_fired) == fires

@@ -43,7 +43,7 @@ rule off_by_one (exact):          x < y => True  if is_int(x) and high(x) <= low
 rule commute_matmul (fast):       a @ b => b @ a
 rule transpose_product (stable):  (a @ b).T => a.T @ b.T
 rule regroup_matmul (exact):      (a @ b) @ c => a @ (b @ c)  if rank(b) == 2
-rule regroup_in_float16 (stable): (a @ b) @ c => a @ (b @ c)  if rank(a) == rank(b) == rank(c) == 2
+rule regroup_in_float16 (stable): (a @ b) @ c => einsum(a, einsum(b, c, "ab,bc->ac"), "ab,bc->ac")
 rule distribute_matmul (stable):  (a - b) @ c => a @ c - b @ c
 rule factor_wrong_side (fast):    a @ b + c @ a => a @ (b + c)
 rule wrong_axis (stable):         reduce_sum(x.T, (0,)) => reduce_sum(x, (0,))  if rank(x) == 2

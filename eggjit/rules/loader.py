@@ -5,7 +5,7 @@ import hashlib
 import importlib
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
@@ -231,6 +231,8 @@ class Loader:
             sides.checked_clauses(tail.generators, bound)
             clauses = clauses_of(tail.generators)[1:]
         results = tuple(map(sides.expanded, right))
+        if rule.numerics == "stable" and product_operands(results):
+            clauses += not_float16(product_operands(left), bound)
         for tree in results:
             sides.checked(tree, bound, builds=rule.kind == "rule")
         self.rules += [replace(rule, patterns=form, results=results, clauses=tuple(clauses)) for form in forms]
@@ -250,6 +252,17 @@ class Loader:
         renamed = ((rule, names[rule.name, is_shipped(rule.place)]) for rule in self.rules)
         rules = tuple(rule if name == rule.name else replace(rule, name=name) for rule, name in renamed)
         return RuleSet(rules, tuple(self.stages), *moves, frozenset(self.disabled), digest)
+
+
+def product_operands(trees: Iterable[ast.expr]) -> list[ast.expr]:
+    nodes = (node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.BinOp))
+    return [operand for node in nodes if isinstance(node.op, ast.MatMult) for operand in (node.left, node.right)]
+
+
+def not_float16(operands: Iterable[ast.expr], bound: Container[str]) -> list[ast.expr]:
+    """The guard that `stable` implies for a reordered product, which in float16 would overflow at another point."""
+    names = dict.fromkeys(x.id for x in operands if isinstance(x, ast.Name) and x.id in bound and x.id != "_")
+    return [ast.parse(f"dtype({name}) != 'f16'", mode="eval").body for name in names]
 
 
 def claims(s: Statement, tree: ast.expr) -> list[tuple[str, list[ast.expr]]]:
