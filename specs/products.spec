@@ -209,3 +209,9 @@ case transposed_product
   jax     (a @ b).T
   uses    transpose_of_product
   lacks   view
+
+case norms_of_flattened_outer_products
+  given   x: f32[32, 64], g: f32[32, 64]
+  jax     (jax.vmap(jnp.outer)(x, g).reshape(32, -1) ** 2).sum(1)
+  uses    square_before_reshape
+  saves   10

@@ -159,3 +159,39 @@ def test_nothing_larger_than_an_argument_is_stored(name):
 def test_applications_are_right(name):
     function, args = APPLICATIONS[name].build(Inputs(0.11))
     assert agrees(eggjit.jit(function, kernels="always")(*args), function, args)
+
+
+def recurrence(a, v):
+    for _ in range(10):
+        v = (a / a.sum()) @ v * len(a)
+    return v
+
+
+def scaled_gram(x, v):
+    z = x / abs(x).max()
+    return z.T @ (z @ v)
+
+
+def residuals(x, labels, centres, v):
+    return (x - jax.nn.one_hot(labels, len(centres)) @ centres) @ v
+
+
+points, labels, centres = normal(600, 16), np.arange(600, dtype=np.int32) % 50, 100 * normal(50, 200)
+SPOILED_BY_ALGEBRA = {
+    "a column of the scores": (lambda q, k: ((s := q @ k.T) > s[:, :1]).sum(1), points, points[::-1]),
+    "their diagonal": (lambda q, k: ((s := q @ k.T) >= jnp.diag(s)[:, None]).sum(1), points, points[::-1]),
+    "a gather": (lambda q, k, i: ((s := q @ k.T) == s[:, i[:3]][:, :1]).sum(1), points, points[::-1], labels),
+    "scales in a recurrence": (recurrence, abs(normal(600, 600)), abs(normal(600))),
+    "a scale against overflow": (scaled_gram, 1e22 * normal(600, 300), normal(300)),
+    "a power of an outer product": (
+        lambda t, f: jnp.exp(-((t[:, None] * f) ** 4)).sum(1),
+        *(1e-12 * normal(600), 1e12 * normal(500)),
+    ),
+    "exact picks": (residuals, centres[labels] + 1e-3 * normal(600, 200), labels, centres, normal(200)),
+}
+
+
+@pytest.mark.parametrize("name", SPOILED_BY_ALGEBRA)
+def test_what_tempting_algebra_would_spoil(name):
+    function, *args = SPOILED_BY_ALGEBRA[name]
+    np.testing.assert_allclose(eggjit.jit(function)(*args), jax.jit(function)(*args), 1e-3, 1e-5)

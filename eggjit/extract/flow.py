@@ -70,6 +70,7 @@ class Flow:
         node, sources = self.nodes[k], [source for source, _ in self.sources[k]]
         is_exact = "elementwise" in OPS[node.op].tags and (node.type.kind in "biu" or node.op in ("select", "convert"))
         is_spread = 4 * sum(self.nodes[s].type.size for s in sources) <= node.type.size
+        is_spread |= node.op == "convert" and self.bytes[node.args[0]] < self.bytes[k]  # the narrow one is less to read
         count = 1 + sum(self.inlined.get(arg, 0) for arg in node.args)
         if node.op in ("view", "full", "iota", "one_hot") or (is_exact and is_spread and count <= MAX_INLINED):
             self.inlined[k] = count

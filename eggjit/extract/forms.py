@@ -4,11 +4,11 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from eggjit.egraph import EGraph
-from eggjit.extract.cost import additive_costs
+from eggjit.extract.cost import additive_costs, takes_diagonal
 from eggjit.extract.graph import Graph, reachable
 from eggjit.extract.loops import ONCE, Loop, invariants
 from eggjit.extract.search import extract
-from eggjit.ir import Builder, Program
+from eggjit.ir import Builder, Node, Program
 from eggjit.targets import Target
 
 NOVELTY = 1.05  # what a node from after the first stage must save, so that the user's own form wins near-ties
@@ -38,14 +38,45 @@ def forms(egraph: EGraph, target: Target, fuses: bool, loop: Loop = ONCE) -> Ite
     weights = [UNSIMPLIFIED if k in egraph.simplified else NOVELTY if k >= egraph.normalized else 1 for k in numbers]
     hoisted = invariants(egraph.nodes, loop)
     weights = [weight / (loop.trips if k in hoisted else 1) for k, weight in zip(numbers, weights)]
+
+    def cheapest(prices: list[float]) -> list[int]:
+        graph = Graph(owners, children, prices, roots)
+        return sorted(numbers[n] for n in reachable(graph, extract(graph, start)).values())
+
+    wholes = narrowed_from(egraph)
     found: list[list[int]] = []
     for is_fused in (True, False)[not fuses :]:
-        graph = Graph(owners, children, [cost[is_fused] * weight for cost, weight in zip(costs, weights)], roots)
-        chosen = sorted(numbers[n] for n in reachable(graph, extract(graph, start)).values())
+        own = [cost[is_fused] * weight for cost, weight in zip(costs, weights)]
+        chosen, barred = cheapest(own), set[int]()
+        # A part of an array that is computed afresh could round differently from the whole, if that is there too.
+        while twice := set().union(*(wholes.get(k, ()) for k in chosen)) & set(map(egraph.find, chosen)) - barred:
+            barred, penalty = barred | twice, sum(own)
+            chosen = cheapest(
+                [cost + penalty * (not barred.isdisjoint(wholes.get(k, ()))) for k, cost in zip(numbers, own)]
+            )
         if chosen not in found:
             found.append(chosen)
             choices = {egraph.find(k): k for k in chosen}
             yield Form(built(egraph, choices), rules_behind(egraph, choices))
+
+
+def picks_elements(node: Node) -> bool:
+    return node.op in ("slice", "gather") or takes_diagonal(node)
+
+
+def narrowed_from(egraph: EGraph) -> dict[int, set[int]]:
+    """For each node that computes only part of a float array that the program picks from: those arrays."""
+    written = egraph.program.nodes
+    sources = {node.args[0] for node in written if picks_elements(node)}
+    is_given = lambda k: written[k].op in ("input", "view")
+    has_one_rounding = lambda node: node.op in ("add", "sub") and all(map(is_given, node.args))
+    picked = {egraph.find(k) for k in sources if written[k].type.kind in "fc" and not has_one_rounding(written[k])}
+    wholes: dict[int, set[int]] = {}
+    for k, (_, (top, *inner)) in egraph.made_by.items() if picked else ():
+        opened = picked.intersection(map(egraph.find, inner)) if picks_elements(egraph.nodes[top]) else set()
+        if found := opened.union(*(wholes.get(n, ()) for n in (top, *inner))):
+            wholes[k] = found
+    return wholes
 
 
 def built(egraph: EGraph, choices: Mapping[int, int]) -> Program:

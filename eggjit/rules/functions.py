@@ -1,13 +1,14 @@
 """The functions that rules may call. They read types, attributes and facts, and build nothing."""
 
 import inspect
+import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from eggjit.ir import DTYPES, OPS
+from eggjit.ir import DTYPES, OPS, Node
 from eggjit.ir.contraction import is_matrix_product
 from eggjit.ir.spec import parse_spec
 from eggjit.ir.types import extremes, scalar, type_of
@@ -15,6 +16,9 @@ from eggjit.rules import indices, layouts, orders
 from eggjit.rules.terms import Member, Term
 
 SCALINGS = ("mul", "div", "neg", "reshape", "view")
+PRODUCTS = (*SCALINGS, "einsum", "move")
+MAX_SCALES = 4
+MAX_LOOKED_AT = 48
 STRUCTURES = ("select", "pad", "scatter_add", "gather", "concatenate", "triangular_solve")
 
 
@@ -48,6 +52,36 @@ def is_product(x: Term) -> bool:
 def has_structure(x: Term) -> bool:
     """Whether a product with x may have a cheaper form than x's size suggests."""
     return is_spread(x) or is_product(x) or any(op in STRUCTURES for op, _ in factors(x))
+
+
+def behind(xs: Iterable[Term], through: Callable[[Node], bool]) -> Iterator[Node]:
+    """The nodes that first made these values and, past those that `through` accepts, their operands. Nearest first."""
+    queue = list(xs)
+    for x in itertools.islice(queue, MAX_LOOKED_AT):
+        yield (node := x.graph.nodes[x.graph.find(x.id)])
+        queue += [Term(x.graph, k) for k in node.args] if through(node) else []
+
+
+def is_rounded(x: Term) -> bool:
+    """Whether x is a product that does more than pick rows by a one-hot matrix, which would be exact."""
+    is_layout = lambda node: node.op in ("view", "reshape", "convert", "select", "neg")
+    sums = (node for node in behind([x], is_layout) if node.op == "einsum" and parse_spec(node.attrs[0]).summed)
+    operands = [Term(x.graph, k) for node in sums for k in node.args]
+    return is_product(x) and not any(node.op in ("one_hot", "eq") for node in behind(operands, is_layout))
+
+
+def may_rescale(scale: Term, *xs: Term) -> bool:
+    """Whether a scale may move out of a product of these.
+
+    One made from a maximum is there to prevent overflow. So are those in a recurrence, which would pile up.
+    """
+    is_map = lambda node: node.op == "view" or "elementwise" in OPS[node.op].tags
+    if any(node.op in ("reduce_max", "reduce_min") for node in behind([scale], is_map)):
+        return False
+    operands = lambda node: (Term(scale.graph, k) for k in node.args)
+    is_scale = lambda x: not x.type.shape or made_by(x, "full") or is_spread(x)
+    products = (node for node in behind(xs, lambda node: node.op in PRODUCTS) if node.op in ("mul", "div", "einsum"))
+    return sum(any(map(is_scale, operands(node))) for node in products) <= MAX_SCALES
 
 
 def is_spread(x: Term) -> bool:
@@ -117,7 +151,20 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "any": lambda items: any(items),
     "zip": lambda first, *others: tuple(zip(first, *others, strict=True)),
     **{
-        f.__name__: f for f in (low, high, made_by, is_product, has_structure, folded, holds_exactly, may_reorder, pick)
+        f.__name__: f
+        for f in (
+            low,
+            high,
+            made_by,
+            is_product,
+            is_rounded,
+            may_rescale,
+            has_structure,
+            folded,
+            holds_exactly,
+            may_reorder,
+            pick,
+        )
     },
     **{name: getattr(module, name) for module in (indices, layouts, orders) for name in module.__all__},
 }

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 class Terms(Protocol):
     facts: "Facts"
+    nodes: list[Node]  # a value goes by the first that made it
 
     def find(self, value: int) -> int: ...
 
