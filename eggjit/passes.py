@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache, cached_property
-from pathlib import Path
 
 from eggjit.diagnostics import error
 from eggjit.egraph import Budget, saturate
@@ -23,8 +22,8 @@ from eggjit.memory.forms import memory_of
 from eggjit.memory.kernels import planned
 from eggjit.options import Options
 from eggjit.report import KernelReport, Report
-from eggjit.rules import Rule, RuleSet
-from eggjit.rules.loader import SHIPPED
+from eggjit.rules import RuleSet
+from eggjit.rules.loader import is_shipped
 from eggjit.targets import Target
 
 MAX_NODES = 100_000  # a larger program goes to XLA as it is
@@ -75,10 +74,6 @@ def without_collections() -> Iterator[None]:
             gc.enable()
 
 
-def is_shipped(rule: Rule) -> bool:
-    return Path(rule.place.file).parent == SHIPPED
-
-
 def unfuse(program: Program, job: Job) -> Program:
     """An optimized program can be optimized again, for any target."""
     return without_moves(without_kernels(program) if any(node.op == "kernel" for node in program.walk()) else program)
@@ -115,7 +110,7 @@ def rewrite(program: Program, job: Job, loop: Loop = ONCE) -> Program:
             if len(program.nodes) > MAX_COMPARED:
                 break
     job.rivals = [rival for rival in (*rivals, program) if rival is not best.program]  # the outermost call is last
-    job.report.used_own_rules |= any(rule.name in best.rules and not is_shipped(rule) for rule in job.rules.rules)
+    job.report.used_own_rules |= any(rule.name in best.rules and not is_shipped(rule.place) for rule in job.rules.rules)
     job.report.rules_used = sorted({*job.report.rules_used, *best.rules})
     return best.program
 

@@ -16,9 +16,10 @@ from eggjit.ir import Program, evaluate
 from eggjit.ir.program import without_kernels
 from eggjit.ir.types import enough_bits, type_of
 from eggjit.options import Options
-from eggjit.passes import is_shipped, rewrite, unfuse
+from eggjit.passes import rewrite, unfuse
 from eggjit.pipeline import job_for, optimize_with
 from eggjit.rules import Rule
+from eggjit.rules.loader import is_shipped
 
 T = TypeVar("T")
 
@@ -130,7 +131,7 @@ def guilty_rules(program: Program, options: Options, is_wrong: Callable[[Program
         job = replace(job_for(options), rules=fewer)
         return is_wrong(rewrite(unfuse(program, job), job))
 
-    return culprits(sorted(named.values(), key=lambda rule: (not is_shipped(rule), rule.kind == "fact")), fails)
+    return culprits(sorted(named.values(), key=lambda rule: (not is_shipped(rule.place), rule.kind == "fact")), fails)
 
 
 def culprits(suspects: Sequence[T], fails: Callable[[Sequence[T]], bool]) -> tuple[T, ...]:

@@ -181,6 +181,7 @@ SPOILED_BY_ALGEBRA = {
     "a column of the scores": (lambda q, k: ((s := q @ k.T) > s[:, :1]).sum(1), points, points[::-1]),
     "their diagonal": (lambda q, k: ((s := q @ k.T) >= jnp.diag(s)[:, None]).sum(1), points, points[::-1]),
     "a gather": (lambda q, k, i: ((s := q @ k.T) == s[:, i[:3]][:, :1]).sum(1), points, points[::-1], labels),
+    "a column of a softmax": (lambda q, k: jax.nn.softmax(q @ k.T * 1e9)[:, 0], points, points[::-1]),
     "scales in a recurrence": (recurrence, abs(normal(600, 600)), abs(normal(600))),
     "a scale against overflow": (scaled_gram, 1e22 * normal(600, 300), normal(300)),
     "a power of an outer product": (

@@ -65,15 +65,15 @@ def picks_elements(node: Node) -> bool:
 
 
 def narrowed_from(egraph: EGraph) -> dict[int, set[int]]:
-    """For each node that computes only part of a float array that the program picks from: those arrays."""
-    written = egraph.program.nodes
-    sources = {node.args[0] for node in written if picks_elements(node)}
-    is_given = lambda k: written[k].op in ("input", "view")
-    has_one_rounding = lambda node: node.op in ("add", "sub") and all(map(is_given, node.args))
-    picked = {egraph.find(k) for k in sources if written[k].type.kind in "fc" and not has_one_rounding(written[k])}
+    """For each node that computes only part of a float array: those arrays."""
+    nodes = egraph.nodes
+    sources = {egraph.find(node.args[0]) for node in nodes if picks_elements(node)}
+    is_given = lambda k: nodes[egraph.find(k)].op in ("input", "view")
+    rounds_one_way = lambda k: is_given(k) or (nodes[k].op in ("add", "sub") and all(map(is_given, nodes[k].args)))
+    picked = {k for k in sources if nodes[k].type.kind in "fc" and not rounds_one_way(k)}
     wholes: dict[int, set[int]] = {}
     for k, (_, (top, *inner)) in egraph.made_by.items() if picked else ():
-        opened = picked.intersection(map(egraph.find, inner)) if picks_elements(egraph.nodes[top]) else set()
+        opened = picked.intersection(map(egraph.find, inner)) if picks_elements(nodes[top]) else set()
         if found := opened.union(*(wholes.get(n, ()) for n in (top, *inner))):
             wholes[k] = found
     return wholes

@@ -12,7 +12,7 @@ from eggjit.ir import DTYPES, OPS, Node
 from eggjit.ir.contraction import is_matrix_product
 from eggjit.ir.spec import parse_spec
 from eggjit.ir.types import extremes, scalar, type_of
-from eggjit.rules import indices, layouts, orders
+from eggjit.rules import gathers, indices, layouts, orders
 from eggjit.rules.terms import Member, Term
 
 SCALINGS = ("mul", "div", "neg", "reshape", "view")
@@ -166,7 +166,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
             pick,
         )
     },
-    **{name: getattr(module, name) for module in (indices, layouts, orders) for name in module.__all__},
+    **{name: getattr(module, name) for module in (gathers, indices, layouts, orders) for name in module.__all__},
 }
 
 
