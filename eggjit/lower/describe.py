@@ -10,9 +10,10 @@ from typing import Any
 from eggjit.ir import OPS, Nest, Program
 from eggjit.ir.contraction import neutral
 from eggjit.ir.spec import parse_spec
-from eggjit.ir.types import KINDS, extremes, scalar
+from eggjit.ir.types import KINDS, extremes
 from eggjit.lower.axes import SHORT, shared_axes
 from eggjit.lower.kernel import Axis, Buffer, Index, Kernel, Position, Stage, Store, Unsupported, Value, axes_of
+from eggjit.lower.values import Values
 
 MAX_NODES = 256
 MAX_VALUES = 1500
@@ -35,8 +36,9 @@ def is_short(nest: Nest) -> bool:
     return math.prod(nest.sizes[nest.rank :]) <= SHORT
 
 
-class Describer:
+class Describer(Values):
     def __init__(self, body: Program, rows: tuple[tuple[int, ...], ...]):
+        super().__init__(MAX_VALUES)
         self.body, self.row_loops = body, rows
         self.nests: list[Any] = [body.nest(node) for node in body.nodes]
         for node, nest in zip(body.nodes, self.nests):
@@ -50,7 +52,6 @@ class Describer:
         self.inputs = tuple(Buffer(f"x{k}", kind) for k, kind in enumerate(body.input_types))
         self.scratch: dict[tuple[int, tuple[Axis | None, ...]], Buffer] = {}
         self.stages: list[Stage] = []
-        self.interned: dict[Any, Value] = {}
         self.expanded: dict[tuple[int, Index], Value] = {}
 
     def row_sizes(self) -> tuple[int, ...]:
@@ -195,30 +196,6 @@ class Describer:
             buffer = self.scratch[k, rows] = Buffer(f"s{len(self.scratch)}", node.type, node.attrs[0], rows)
             self.write(node.args[0], buffer, {dim: axis for dim, axis in enumerate(rows) if axis})
         return self.scratch[k, rows]
-
-    def value(self, op: str, dtype: str, args: Sequence[Value], *attrs: Any) -> Value:
-        key = op, dtype, tuple(args), repr(attrs) if op == "constant" else attrs
-        if key not in self.interned:
-            if len(self.interned) == MAX_VALUES:
-                raise Unsupported(f"written out, it has over {MAX_VALUES} values")
-            axes = axes_of(attrs[1] if op == "load" else attrs if op == "index" else tuple(args))
-            axes = axes.difference(attrs[1]) if op == "reduce" else axes
-            self.interned[key] = Value(op, tuple(args), attrs, dtype, axes)
-        return self.interned[key]
-
-    def load(self, buffer: Buffer, index: Index) -> Value:
-        return self.value("load", buffer.type.dtype, [p for p in index if isinstance(p, Value)], buffer, index)
-
-    def constant(self, number: Any, dtype: str) -> Value:
-        return self.value("constant", dtype, [], scalar(number, dtype))
-
-    def convert(self, x: Value, dtype: str) -> Value:
-        return x if x.dtype == dtype else self.value("convert", dtype, [x], dtype)
-
-    def position(self, at: Position) -> Value:
-        if isinstance(at, Axis):
-            return self.value("index", "i32", [], at)
-        return at if isinstance(at, Value) else self.constant(at, "i32")
 
     def clamped(self, at: Any, size: int) -> Value:
         for op, bound in (("maximum", 0), ("minimum", min(size - 1, extremes(at.dtype)[1]))):

@@ -14,9 +14,9 @@ A sum with a peak has a term that is proportional to exp(-c * peak), and is resc
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from eggjit.ir.types import scalar
-from eggjit.lower.kernel import Axis, Buffer, Index, Kernel, Position, Unsupported, Value, axes_of, cone
+from eggjit.lower.kernel import Axis, Buffer, Index, Kernel, Position, Value, axes_of, cone
 from eggjit.lower.masks import Band
+from eggjit.lower.values import Values
 
 MAX_VALUES = 6000
 
@@ -29,39 +29,17 @@ class Result(NamedTuple):
     value: Value
 
 
-class Graph:
-    """Makes values, so that equal ones are one object."""
-
+class Graph(Values):
     def __init__(self) -> None:
-        self.interned: dict[Any, Value] = {}
+        super().__init__(MAX_VALUES)
 
-    def value(self, op: str, dtype: str, args: Sequence[Value], *attrs: Any) -> Value:
-        key = op, dtype, tuple(args), repr(attrs) if op == "constant" else attrs
-        if key not in self.interned:
-            if len(self.interned) == MAX_VALUES:
-                raise Unsupported(f"written out for a GPU, it has over {MAX_VALUES} values")
-            axes = axes_of(attrs[1] if op == "load" else attrs if op == "index" else tuple(args))
-            if op == "dot":
-                axes = axes | attrs[0].axes
-            if op in ("dot", "reduce") and (op == "reduce" or not attrs[3]):
-                axes = axes - {attrs[1]}
-            self.interned[key] = Value(op, tuple(args), attrs, dtype, axes)
-        return self.interned[key]
-
-    def constant(self, number: Any, dtype: str) -> Value:
-        return self.value("constant", dtype, [], scalar(number, dtype))
-
-    def convert(self, x: Value, dtype: str) -> Value:
-        return x if x.dtype == dtype else self.value("convert", dtype, [x], dtype)
+    def result_axes(self, op: str, axes: frozenset[Axis], attrs: tuple[Any, ...]) -> frozenset[Axis]:
+        if op == "dot":
+            axes = axes | attrs[0].axes
+        return axes - {attrs[1]} if op == "reduce" or (op == "dot" and not attrs[3]) else axes
 
     def load(self, buffer: Buffer, index: Index) -> Value:
-        index = tuple(0 if size == 1 else p for p, size in zip(index, buffer.type.shape))
-        return self.value("load", buffer.type.dtype, [p for p in index if isinstance(p, Value)], buffer, index)
-
-    def position(self, at: Position) -> Value:
-        if isinstance(at, Axis):
-            return self.value("index", "i32", [], at)
-        return at if isinstance(at, Value) else self.constant(at, "i32")
+        return super().load(buffer, tuple(0 if size == 1 else p for p, size in zip(index, buffer.type.shape)))
 
     def reduce(self, op: str, term: Value, axes: Sequence[Axis], bands: Mapping[Axis, Band]) -> Value:
         """A band of either axis holds for a reduction along the other too."""
