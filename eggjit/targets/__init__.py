@@ -104,7 +104,7 @@ def parse_target(text: str, path: Path) -> Target:
     if not (table["platform"].isidentifier() and table.get("back_end", "auto").isidentifier()):
         raise refuse("`platform` and `back_end` must be names")
     if table["platform"] != (spelt := table["platform"].lower()) or spelt == "gpu":
-        raise refuse(f"JAX calls the platform `{table['platform']}` `{'cuda' if spelt == 'gpu' else spelt}`")
+        raise refuse(f"`platform` must be JAX's name for it, which is `{'cuda' if spelt == 'gpu' else spelt}`")
     beside = path.parent / table["rules"]
     table |= {"spaces": spaces, "rules": str(beside) if beside.is_file() else table["rules"]}
     return Target(path.stem, **table)
