@@ -196,3 +196,10 @@ def test_builder_refuses_ill_typed_nodes(op, args, attrs):
 def test_calling_with_other_types_is_refused():
     with pytest.raises(eggjit.EggjitError, match=r"takes \(f32\[3, 4\]\), and was given \(f32\[4, 3\]\)"):
         traced("views")[0](f32(4, 3))
+
+
+def test_a_product_of_many_halves_overflows_only_at_its_end():
+    program = eggjit.parse("def main(a: f16[2], b: f16[2], c: f16[2]):\n    return einsum(a, b, c, 'a,a,a->a')")
+    large, small = np.full(2, 1024, np.float16), np.full(2, 2.0**-14, np.float16)
+    for args in ((large, large, small), (small, large, large)):
+        np.testing.assert_array_equal(program(*args), [64, 64])

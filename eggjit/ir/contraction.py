@@ -43,7 +43,10 @@ def einsum(xs: Sequence[np.ndarray], text: str) -> np.ndarray:
     # A path that sums before it multiplies could turn a NaN into an infinity, so small cases take none.
     points = math.prod(spec.sizes([x.shape for x in xs]).values())
     subscripts = str(spec._replace(precision=""))
-    return np.asarray(np.einsum(subscripts, *map(widened, xs), optimize=points > 1 << 20)).astype(xs[0].dtype)
+    operands, is_large = list(map(widened, xs)), points > 1 << 20
+    if not is_large and type_of(xs[0]).dtype in ("f64", "c128"):  # these too should round once, as near as can be
+        operands = [x.astype(np.result_type(x, np.longdouble)) for x in operands]
+    return np.asarray(np.einsum(subscripts, *operands, optimize=is_large)).astype(xs[0].dtype)
 
 
 def spread_product(xp: Any, factors: Sequence[tuple[Any, str]], labels: str) -> Any:
@@ -65,16 +68,17 @@ def lower_einsum(xs: Sequence[Any], text: str, dtype: Any = None) -> Any:
     """With `dtype`, operands of a narrower type are multiplied and summed in it."""
     spec = parse_spec(text)
     dtype = dtype or xs[0].dtype
+    wide = jnp.float32 if (spec.summed or len(xs) > 2) and type_of(xs[0]).dtype in ("f16", "bf16") else dtype
     xs, inputs = zip(*map(without_repeats, xs, spec.inputs))
     spec = spec._replace(inputs=inputs)
     if len(xs) > 2:
         subscripts = str(spec._replace(precision=""))
-        return jnp.einsum(subscripts, *xs, precision=spec.precision or "default", preferred_element_type=dtype)
+        operands = [x.astype(wide) for x in xs]
+        return jnp.einsum(subscripts, *operands, precision=spec.precision or "default").astype(dtype)
     sizes = spec.sizes([x.shape for x in xs])
     is_sum = any(sizes[label] != 1 for label in spec.summed)
     if not (is_sum and is_matrix_product(spec)):
         labels = unique("".join(sorted(spec.inputs, key=len, reverse=True))) if is_sum else spec.output + spec.summed
-        wide = jnp.float32 if spec.summed and type_of(xs[0]).dtype in ("f16", "bf16") else dtype
         product = spread_product(jnp, [(x.astype(wide), own) for x, own in zip(xs, spec.inputs)], labels)
         x, kept = summed_except(product, labels, spec.output)
         return x.astype(dtype).transpose([kept.index(label) for label in spec.output])
