@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Iterator
-from functools import cache, lru_cache
+from functools import cache, lru_cache, reduce
+from operator import or_
 
 import opt_einsum
 
@@ -35,8 +36,8 @@ def splits(s: str, *xs: Term) -> Iterator[tuple[Half, Half, str]]:
         results = [kept_labels(spec, shapes, group) for group in groups]
         if len(xs) == 2:
             results = [unique(a for a in spec.inputs[k] if a in kept) for (k,), kept in zip(groups, results)]
-        halves = [Spec(tuple(spec.inputs[k] for k in g), kept, spec.precision) for g, kept in zip(groups, results)]
-        left, right = ((group, half.canonical()) for group, half in zip(groups, halves))
+        sides = [Spec(tuple(spec.inputs[k] for k in g), kept, spec.precision) for g, kept in zip(groups, results)]
+        left, right = ((group, half.canonical()) for group, half in zip(groups, sides))
         yield left, right, spec._replace(inputs=tuple(results)).canonical()
 
 
@@ -63,30 +64,28 @@ def plan(s: str, shapes: tuple[Shape, ...]) -> tuple[float, list[int]]:
     """The least work, and the best last steps, each as the bit set of one side's operands."""
     spec = parse_spec(s)
     sizes, everything = spec.sizes(shapes), (1 << len(shapes)) - 1
-
-    @cache
-    def labels(mask: int) -> frozenset[str]:
-        return frozenset(label for k, own in enumerate(spec.inputs) if mask >> k & 1 for label in own)
-
-    @cache
-    def kept(mask: int) -> frozenset[str]:
-        return labels(mask) & (labels(everything ^ mask) | set(spec.output))
-
-    @cache
-    def points(among: frozenset[str]) -> int:
-        return math.prod(sizes[label] for label in among)
-
-    @cache
-    def options(mask: int) -> list[tuple[float, int]]:
+    bits = {label: 1 << k for k, label in enumerate(sizes)}
+    *operands, output = (sum(bits[label] for label in set(labels)) for labels in (*spec.inputs, spec.output))
+    labels = cache(lambda mask: reduce(or_, (own for k, own in enumerate(operands) if mask >> k & 1), 0))
+    points = cache(lambda among: math.prod(size for label, size in sizes.items() if among & bits[label]))
+    kept = cache(lambda mask: labels(mask) & (labels(everything ^ mask) | output))
+    sides = long_order(spec, shapes) if len(shapes) > MAX_ENUMERATED else None
+    least: dict[int, float] = {}
+    for mask in sorted(sides) if sides else range(1, everything + 1):
+        stored = STORE * points(kept(mask))
         if not mask & (mask - 1):
-            return [(0 if kept(mask) == labels(mask) else points(labels(mask)) + STORE * points(kept(mask)), 0)]
-        step = lambda a, b: options(a)[0][0] + options(b)[0][0] + points(kept(a) | kept(b))
-        return sorted((step(part, mask ^ part) + STORE * points(kept(mask)), part) for part in parts(mask))
+            options = [(0.0 if kept(mask) == labels(mask) else points(labels(mask)) + stored, 0)]
+        else:
+            parts = [sides[mask]] if sides else halves(mask)
+            options = sorted((least[p] + least[mask ^ p] + points(kept(p) | kept(mask ^ p)) + stored, p) for p in parts)
+        least[mask] = options[0][0]
+    return least[everything], [p for cost, p in options[:MAX_PROPOSALS] if p and cost <= SLACK * least[everything]]
 
-    chosen = long_order(spec, shapes) if len(shapes) > MAX_ENUMERATED else None
-    parts = lambda mask: [chosen[mask]] if chosen else [p for p in range(1, mask) if p & mask == p and p < mask ^ p]
-    best = options(everything)
-    return best[0][0], [part for cost, part in best[:MAX_PROPOSALS] if part and cost <= SLACK * best[0][0]]
+
+@cache
+def halves(mask: int) -> list[int]:
+    """The lesser side of each way to split a bit set in two."""
+    return [part for part in range(1, mask) if part & mask == part and part < mask ^ part]
 
 
 def long_order(spec: Spec, shapes: tuple[Shape, ...]) -> dict[int, int]:
@@ -95,11 +94,12 @@ def long_order(spec: Spec, shapes: tuple[Shape, ...]) -> dict[int, int]:
     is_chain = all(len(shape) <= 2 for shape in shapes) and all(everywhere.count(a) <= 2 for a in everywhere)
     search = opt_einsum.DynamicProgramming(f"combo-{STORE}") if is_chain or len(shapes) <= 10 else "greedy"
     path, _ = opt_einsum.contract_path(str(spec._replace(precision="")), *shapes, shapes=True, optimize=search)
-    groups, sides = [1 << k for k in range(len(shapes))], dict[int, int]()
+    groups = [1 << k for k in range(len(shapes))]
+    sides = dict.fromkeys(groups, 0)
     for step in path:
         joined = 0
         for group in [groups.pop(k) for k in sorted(step, reverse=True)]:
-            sides[joined | group] = sides.get(group, 0) if not joined else group
+            sides.setdefault(joined | group, group)
             joined |= group
         groups.append(joined)
     return sides
