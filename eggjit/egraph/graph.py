@@ -99,12 +99,14 @@ class EGraph:
 
     def settle(self) -> None:
         """Hands new nodes and unions to egglog, and takes back the equalities that follow."""
+        touched: set[int] = set()
         while self.matcher.rows:
             stale: list[int] = []
             for pair in self.matcher.merges():
                 leader, other = sorted(map(self.find, pair))
                 if leader != other:
                     self.leaders[other] = leader
+                    touched.update(self.classes[other])
                     self.classes[leader] += self.classes.pop(other)
                     stale += self.parents[other]
                     self.parents[leader] += self.parents.pop(other)
@@ -114,9 +116,12 @@ class EGraph:
                         self.revive([leader])
             for number in sorted(set(stale) - self.duplicates):
                 self.nodes[number] = node = self.canonical(self.nodes[number])
+                touched.add(number)
                 if (twin := self.known.setdefault(node.key, number)) != number:
                     self.known[node.key] = min(number, twin)
                     self.drop_duplicate(max(number, twin), min(number, twin))
+        # A node made from its own value can never be chosen, and rules would unroll it for ever.
+        self.leaving |= {k for k in touched - self.replaced if self.find(k) in self.nodes[k].args}
         # A value must keep a node that rules can see, and that does not lead straight back to it.
         self.replaced |= self.leaving
         for number in sorted(self.leaving):

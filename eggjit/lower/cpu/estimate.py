@@ -74,7 +74,8 @@ def estimated(kernel: Kernel, settings: Settings, target: Target) -> Schedule:
     ):
         needed = math.ceil(target.cores * (2 if tiling.bands else 1) / groups)  # under a mask they are uneven
         affordable = max(int(tuning.PARTIAL_SHARE * busy / partial), needed)
-        chunks = min(chunks, affordable, tuning.MAX_PARTIALS)
+        fitting = max(tuning.PARTIAL_BYTES // sum(buffer.type.bytes for buffer in tiling.partials), tuning.FEW_PARTIALS)
+        chunks = min(chunks, affordable, fitting, tuning.MAX_PARTIALS)
         chunks = 1 << chunks.bit_length() - 1
         busy += (chunks > 1) * (chunks * partial + target.launch * len(tiling.partials))
     tasks = chunks * groups

@@ -68,6 +68,7 @@ MAX_SCRATCH = 1 << 28  # bytes a worker
 MIN_TILES = 8  # tiles shrink until there are this many
 MAX_TASKS = 256
 MAX_PARTIALS = 64
+PARTIAL_BYTES = 1 << 26  # in all, unless there are only a few
 PARTIAL_SHARE = 0.04  # of the time may go to partial results, beyond one for each core
 PARTIAL_PASSES = 3  # how often one goes through memory
 FEW_PARTIALS = 8  # up to this many are added as slices, which XLA runs faster than a reduction
