@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from eggjit.egraph import Tally
 from eggjit.extract.cost import Estimate
 
-WORTHWHILE = 0.87  # of the estimated time as written...
-LEAST_SAVING = 8e-6  # ...less this many seconds
+# A form is worth running if its estimate is under one of these: a share of the time as written, less some seconds.
+WORTHWHILE = (0.87, 30e-6), (0.5, 4e-6)
 
 
 class Timing(NamedTuple):
@@ -51,7 +51,7 @@ class Report:
     @property
     def is_worthwhile(self) -> bool:
         """Whether `jit` should run the result. The cost model cannot tell a small gain from a loss."""
-        is_quicker = self.after.seconds < WORTHWHILE * self.before.seconds - LEAST_SAVING
+        is_quicker = any(self.after.seconds < share * self.before.seconds - less for share, less in WORTHWHILE)
         return bool(self.kernels) or self.used_own_rules or is_quicker
 
     def note(self, *notes: str) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from eggjit.ir import DTYPES, OPS, Node, Program, Type
-from eggjit.ir.contraction import is_matrix_product
+from eggjit.ir.contraction import is_batch_of_vectors, is_matrix_product
 from eggjit.ir.control import trips
 from eggjit.ir.spec import parse_spec
 from eggjit.lower import scheduled
@@ -59,7 +59,7 @@ def demand(node: Node, operands: Sequence[Type], target: Target) -> Demand:
     if not multiplies_matrices(node):
         is_by_element = node.op == "gather" and parse_spec(node.attrs[0]).inputs[0][-1].isdigit()
         rate = target.matmul_rate / 2 if op.flops else target.xla_map_rate / (SCALAR if is_by_element else 1)
-    elif kind.kind in "iu":
+    elif kind.kind in "iu" or is_batch_of_vectors(parse_spec(node.attrs[0])):
         rate = target.xla_map_rate / 4
     elif width > 1 or parse_spec(node.attrs[0]).precision:  # no matrix unit takes these
         rate = min(target.matmul_rate, 2 * target.map_rate)

@@ -46,7 +46,7 @@ def row_choices(flow: Flow, seed: int) -> Iterator[Rows]:
 def is_bulk(flow: Flow, product: int, array: int) -> bool:
     """Whether an operand or the result of a matrix product is much its largest array, and so worth not storing."""
     others = [k for k in (product, *(source for source, _ in flow.sources[product])) if k != array]
-    return all(2 * flow.nodes[k].type.size <= flow.nodes[array].type.size for k in others)
+    return all(1.5 * flow.nodes[k].type.size <= flow.nodes[array].type.size for k in others)
 
 
 def rows_in(reads: Reads, rows: Rows) -> Rows | None:

@@ -64,6 +64,12 @@ def is_matrix_product(spec: Spec) -> bool:
     return bool(left & right - set(spec.output)) and bool((left ^ right) & set(spec.output))
 
 
+def is_batch_of_vectors(spec: Spec) -> bool:
+    """Whether each matrix meets only a vector of its own. A loop does that as well as a library, with no transposes."""
+    left, right = map(set, spec.inputs)
+    return bool(left & right & set(spec.output)) and (left <= right or right <= left)
+
+
 def lower_einsum(xs: Sequence[Any], text: str, dtype: Any = None) -> Any:
     """With `dtype`, operands of a narrower type are multiplied and summed in it."""
     spec = parse_spec(text)
@@ -77,7 +83,7 @@ def lower_einsum(xs: Sequence[Any], text: str, dtype: Any = None) -> Any:
         return jnp.einsum(subscripts, *operands, precision=spec.precision or "default").astype(dtype)
     sizes = spec.sizes([x.shape for x in xs])
     is_sum = any(sizes[label] != 1 for label in spec.summed)
-    if not (is_sum and is_matrix_product(spec)):
+    if not (is_sum and is_matrix_product(spec)) or is_batch_of_vectors(spec):
         labels = unique("".join(sorted(spec.inputs, key=len, reverse=True))) if is_sum else spec.output + spec.summed
         product = spread_product(jnp, [(x.astype(wide), own) for x, own in zip(xs, spec.inputs)], labels)
         x, kept = summed_except(product, labels, spec.output)
