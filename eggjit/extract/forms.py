@@ -68,7 +68,7 @@ def narrowed_from(egraph: EGraph) -> dict[int, set[int]]:
     """For each node that computes only part of a float array: those arrays."""
     nodes = egraph.nodes
     sources = {egraph.find(node.args[0]) for node in nodes if picks_elements(node)}
-    is_given = lambda k: nodes[egraph.find(k)].op in ("input", "view")
+    is_given = lambda k: nodes[egraph.find(k)].op in ("input", "view", "full", "constant")
     rounds_one_way = lambda k: is_given(k) or (nodes[k].op in ("add", "sub") and all(map(is_given, nodes[k].args)))
     picked = {k for k in sources if nodes[k].type.kind in "fc" and not rounds_one_way(k)}
     wholes: dict[int, set[int]] = {}
