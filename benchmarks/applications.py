@@ -1,20 +1,15 @@
 """Programs from six fields, as their users would write them. Each is built like those in workloads.py."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from benchmarks.workloads import Workload, cross_entropy, layer_norm, squared_distances
+from benchmarks.workloads import Workload, cross_entropy, layer_norm, squared_distances, workload
 
 APPLICATIONS: dict[str, Workload] = {}
-
-
-def application(field):
-    def register(build):
-        APPLICATIONS[build.__name__] = Workload(field, build)
-        return build
-
-    return register
+application = partial(workload, table=APPLICATIONS)
 
 
 @application("statistics")

@@ -94,9 +94,6 @@ class Estimate(NamedTuple):
     operations: float = 0.0
     traffic: float = 0.0  # bytes
 
-    def plus(self, other: "Estimate", times: float = 1) -> "Estimate":
-        return Estimate(*(a + b * times for a, b in zip(self, other)))
-
 
 def stored_by_xla(program: Program, target: Target) -> list[bool]:
     users: list[list[Node]] = [[] for _ in program.nodes]
