@@ -118,13 +118,13 @@ def chamfer_gradient(i):
 
 @application("vision")
 def splatting_gradient(i):
-    def loss(centres, widths, colours):
-        axis = jnp.linspace(-2, 2, i.n(128), dtype=centres.dtype)
+    def loss(centres, widths, colours, axis):
         pixels = jnp.stack(jnp.meshgrid(axis, axis), -1)
         weights = jnp.exp(-(((pixels[:, :, None] - centres) / widths) ** 2).sum(-1))
         return (jnp.einsum("hwk,kc->hwc", weights, colours) ** 2).mean()
 
-    return jax.grad(loss, (0, 1, 2)), (i.normal(200, 2), i.positive(200, 2), i.normal(200, 3))
+    axis = jnp.linspace(-2, 2, i.n(128), dtype=i.dtype)
+    return jax.grad(loss, (0, 1, 2)), (i.normal(200, 2), i.positive(200, 2), i.normal(200, 3), axis)
 
 
 @application("vision")

@@ -1,24 +1,23 @@
 """Costs and times of the extractors on a folder of serialized e-graphs, against the folder's costs.tsv."""
 
-import argparse
 import csv
 import math
 import time
-from pathlib import Path
+from collections.abc import Iterator
 from statistics import geometric_mean
 
 import highspy
 import networkx as nx
 import numpy as np
 
+from benchmarks.settings import Row, Settings
 from eggjit.extract.exact import Solution, extract_exact
 from eggjit.extract.graph import Graph, total_cost
 from eggjit.extract.search import extract
 from eggjit.extract.serialized import load
 
 ROUNDING = 1e-6  # costs.tsv has six decimals
-
-Row = dict[str, str]  # of costs.tsv
+SECONDS = 10  # for each e-graph
 
 
 def default(graph: Graph, seconds: float) -> Solution:
@@ -61,58 +60,27 @@ def plain(graph: Graph, seconds: float) -> Solution:
     return Solution({}, math.inf, math.inf)
 
 
-def summary(solutions: list[Solution], rows: list[Row]) -> str:
-    solved = [(solution.cost, row) for solution, row in zip(solutions, rows) if solution.choices]
-    ratios = [cost / best for cost, row in solved if cost > 0 and (best := float(row["best_known"])) > 0]
-    return (
-        f"{len(solved)} solved, {sum(solution.gap == 0 for solution in solutions)} proved optimal, "
-        f"{sum(cost > float(row['greedy']) + ROUNDING for cost, row in solved)} worse than greedy, "
-        f"{sum(cost > float(row['best_known']) + ROUNDING for cost, row in solved)} worse and "
-        f"{sum(cost < float(row['best_known']) - ROUNDING for cost, row in solved)} better than best_known, "
-        f"{geometric_mean(ratios) if ratios else math.nan:.4f} of it in geometric mean"
-    )
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, help="holds costs.tsv and the files that it lists")
-    parser.add_argument("--seconds", type=float, default=10, help="the time limit for each graph (default: 10)")
-    parser.add_argument("--no-plain", action="store_true", help="skip the plain HiGHS program, which takes minutes")
-    parser.add_argument("--only", default="", metavar="TEXT", help="only the files with TEXT in their names")
-    options = parser.parse_args()
-    if not (table := options.folder / "costs.tsv").is_file():
-        parser.error(f"{table} is missing")
-    lines = table.read_text(encoding="utf-8-sig").splitlines()
-    rows = [row for row in csv.DictReader(lines, delimiter="\t") if options.only in row["file"]]
-    if not rows:
-        parser.error(f"{table} lists no such file")
-
-    extractors = {"default": default, "exact": extract_exact} | ({} if options.no_plain else {"plain": plain})
-    solutions: dict[str, list[Solution]] = {name: [] for name in extractors}
-    spent = dict.fromkeys(extractors, 0.0)
-    print(f"{'file':44}{'greedy':>10}{'best_known':>11}", *(f"|{name:>10}{'gap':>8}{'s':>7}" for name in extractors))
-    for row in rows:
-        file = row["file"].removesuffix(".json.gz")
-        label = file if len(file) < 44 else f"{file[:24]}..{file[-17:]}"
-        line = [f"{label:44}{row['greedy']:>10}{row['best_known']:>11}"]
-        for name, extractor in extractors.items():
-            graph = load(options.folder / row["file"]).graph  # afresh, so that each pays for the graph's indexes
-            began = time.perf_counter()
-            solution = extractor(graph, options.seconds)
-            seconds = time.perf_counter() - began
-            solutions[name].append(solution)
-            spent[name] += seconds
-            gap = f"{solution.gap:.2%}" if math.isfinite(solution.gap) else "-"
-            line.append(f"|{solution.cost:10.7g}{gap:>8}{seconds:7.2f}")
-        print(*line, flush=True)
-
-    listed = sum(float(row["ilp_s"]) for row in rows)
-    print(f"\n{len(rows)} graphs; costs.tsv lists {listed:.1f} s of ilp_s")
-    for name in extractors:
-        print(f"{name}: {spent[name]:.1f} s, {summary(solutions[name], rows)}")
-    if "plain" in spent:
-        print(f"exact takes {spent['exact'] / spent['plain']:.2f} of the plain program's time")
-
-
-if __name__ == "__main__":
-    main()
+def extraction(settings: Settings) -> Iterator[Row]:
+    if not settings.egraphs:
+        return
+    table = (settings.egraphs / "costs.tsv").read_text(encoding="utf-8-sig").splitlines()
+    listed = list(csv.DictReader(table, delimiter="\t"))
+    for name, extractor in {"default": default, "exact": extract_exact, "plain HiGHS": plain}.items():
+        solved, spent = [], 0.0
+        for entry in listed:
+            graph = load(settings.egraphs / entry["file"]).graph  # afresh, so that each pays for the graph's indexes
+            start, solution = time.perf_counter(), extractor(graph, SECONDS)
+            spent += time.perf_counter() - start
+            if solution.choices:
+                solved.append((solution, float(entry["greedy"]), float(entry["best_known"])))
+        yield {
+            "name": name,
+            "graphs": len(listed),
+            "solved": len(solved),
+            "proved": sum(found.gap == 0 for found, _, _ in solved),
+            "over_best": geometric_mean(found.cost / best for found, _, best in solved if found.cost > 0 and best > 0),
+            "worse_than_greedy": sum(found.cost > greedy + ROUNDING for found, greedy, _ in solved),
+            "worse": sum(found.cost > best + ROUNDING for found, _, best in solved),
+            "better": sum(found.cost < best - ROUNDING for found, _, best in solved),
+            "seconds": spent,
+        }

@@ -105,7 +105,7 @@ def main() -> int:
     if unknown := set(options.names) - SCALES.keys():
         parser.error(f"not in the fusion family: {', '.join(sorted(unknown))}")
     if jax.default_backend() != "gpu":
-        parser.error("JAX finds no GPU; `python -m benchmarks.gpu_structure` needs none")
+        parser.error("JAX finds no GPU; `python -m benchmarks gpu_structure` needs none")
     os.environ["EGGJIT_CACHE_MB"] = "0"
     is_right = options.no_tests or not run_tests()
     has_torch = not options.no_torch and bool(importlib.util.find_spec("torch"))

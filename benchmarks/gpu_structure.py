@@ -1,16 +1,10 @@
-"""Compiles workloads for a described H100, with and without eggjit, and counts what comes out. It needs no GPU.
+"""Compiles workloads for a described H100, with and without eggjit, and counts what comes out. It needs no GPU."""
 
-    python -m benchmarks.gpu_structure [NAME ...] [--dtype bfloat16] [--json]
-
-It needs JAX's CUDA plugin and nvcc: `pip install jax-cuda13-plugin==JAX_VERSION nvidia-cuda-nvcc`.
-"""
-
-import argparse
-import json
 import os
 import re
 import sysconfig
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 import jax
@@ -18,7 +12,7 @@ import numpy as np
 from jax.experimental import topologies
 
 import eggjit
-from benchmarks.tables import header, line, mb
+from benchmarks.settings import Row, Settings, in_new_process
 from benchmarks.workloads import WORKLOADS, Inputs
 from eggjit.ir import lower
 
@@ -70,9 +64,9 @@ def counted(function, args) -> dict[str, int]:
     return {"kernels": launches, "temporary_bytes": compiled.memory_analysis().temp_size_in_bytes}
 
 
-def row(name: str, dtype: str, kernels: str, sharding: jax.sharding.Sharding, dump: Path) -> dict:
+def row(name: str, dtype: str, sharding: jax.sharding.Sharding, dump: Path) -> Row:
     function, args = WORKLOADS[name].build(Types(SCALES.get(name, 8), dtype=dtype))
-    program, report = eggjit.optimize(eggjit.trace(function)(*args), target="h100", kernels=kernels, tune=False)
+    program, report = eggjit.optimize(eggjit.trace(function)(*args), target="h100", tune=False)
     args = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), args)
     theirs, ours = counted(function, args), counted(lambda *xs: lower(program, jax.tree.leaves(xs)), args)
     logs = [path.read_text() for path in dump.glob("*.ptxas")]
@@ -81,8 +75,9 @@ def row(name: str, dtype: str, kernels: str, sharding: jax.sharding.Sharding, du
     numbers = lambda pattern: [int(n) for log in logs for n in re.findall(pattern, log)]
     return {
         "name": name,
+        "family": WORKLOADS[name].family,
         "dtype": dtype,
-        "jax": theirs,
+        "baseline": theirs,
         "eggjit": ours,
         "generated": len(report.kernels),
         "registers": max(numbers(r"Used (\d+) registers"), default=0),
@@ -92,26 +87,12 @@ def row(name: str, dtype: str, kernels: str, sharding: jax.sharding.Sharding, du
     }
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("names", nargs="*", metavar="NAME")
-    parser.add_argument("--dtype", choices=DTYPES)
-    parser.add_argument("--kernels", choices=("auto", "always"), default="auto")
-    parser.add_argument("--json", action="store_true", help="print a line of JSON for each row")
-    options = parser.parse_args()
-    if unknown := set(options.names) - WORKLOADS.keys():
-        parser.error(f"no such workload: {', '.join(sorted(unknown))}")
-    if not options.json:
-        print(header("Program", "Type", "Kernels", "Temporaries, MB", "Registers", "Spilled bytes"))
+def rows(names: list[str]) -> list[Row]:
     with tempfile.TemporaryDirectory() as dump:
         sharding = described_h100(dump)
-        for name in options.names or SCALES:
-            for dtype in [options.dtype] if options.dtype else DTYPES:
-                own = row(name, dtype, options.kernels, sharding, Path(dump))
-                both = lambda key, show, own=own: f"{show(own['jax'][key])} → {show(own['eggjit'][key])}"
-                cells = both("kernels", str), both("temporary_bytes", mb), own["registers"], own["spilled_bytes"]
-                print(json.dumps(own) if options.json else line(f"`{name}`", dtype, *cells), flush=True)
+        return [row(name, dtype, sharding, Path(dump)) for name in names for dtype in DTYPES]
 
 
-if __name__ == "__main__":
-    main()
+def gpu_structure(settings: Settings) -> Iterator[Row]:
+    names = [name for name in (WORKLOADS if settings.only else SCALES) if settings.wants(name, WORKLOADS[name].family)]
+    yield from in_new_process(rows, names)

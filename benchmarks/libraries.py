@@ -1,8 +1,8 @@
 """Times a step of each library's example under `eggjit.jit` and under the jit that its users have today."""
 
-import argparse
 import importlib
 import statistics
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -10,9 +10,10 @@ import jax
 import numpy as np
 
 import eggjit
+from benchmarks.settings import Row, Settings, in_new_process
 from eggjit.timing import first_call, interleaved, load_compilers, seconds
 
-EXAMPLES = ("flax_transformer", "equinox_contrastive", "numpyro_mixture", "diffrax_oscillators")
+EXAMPLES = ("flax_transformer", "equinox_contrastive", "numpyro_mixture", "diffrax_oscillators", "gpt2")
 
 
 def jitted(example: Any, **options: Any) -> tuple[Any, Any]:
@@ -21,28 +22,18 @@ def jitted(example: Any, **options: Any) -> tuple[Any, Any]:
     return (via or jax.jit)(example.step), eggjit.jit(example.step, via=via, **options)
 
 
-def row(name: str, rounds: int) -> str:
+def measured(name: str, rounds: int) -> Row:
     example = importlib.import_module(f"examples.{name}")
     pair, args = jitted(example), example.setup()
+    load_compilers()
     firsts = [first_call(f, args) for f in pair]
     times = interleaved([partial(seconds, f, [args]) for f in pair], rounds)
-    warm = (f"{statistics.median(each) * 1e3:.2f} ms" for each in times)
-    agree = "yes" if np.allclose(*(f(*args)[1] for f in pair), rtol=1e-4) else "NO"
-    cells = [name, *warm, f"{np.median(np.divide(*times)):.2f}x", *(f"{first:.1f} s" for first in firsts), agree]
-    return f"| {' | '.join(cells)} |"
+    sides = ({"seconds": statistics.median(own), "first_call_seconds": first} for own, first in zip(times, firsts))
+    low, middle, high = np.quantile(np.divide(*times), [0.25, 0.5, 0.75]).tolist()
+    right = np.allclose(*(f(*args)[1] for f in pair), rtol=1e-4)
+    row = {"name": name, "family": "libraries", "speed_up": middle, "quartiles": (low, high), "right": right}
+    return row | dict(zip(("baseline", "eggjit"), sides))
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", default=EXAMPLES, help=f"of {', '.join(EXAMPLES)}, gpt2")
-    parser.add_argument("--rounds", type=int, default=12)
-    options = parser.parse_args()
-    load_compilers()
-    print("| Example | `jax.jit` | `eggjit.jit` | Speed-up | First call, `jax.jit` | `eggjit.jit` | Same result |")
-    print("|---" * 7 + "|")
-    for name in options.names:
-        print(row(name, options.rounds), flush=True)
-
-
-if __name__ == "__main__":
-    main()
+def libraries(settings: Settings) -> Iterator[Row]:
+    yield from (in_new_process(measured, name, settings.rounds) for name in EXAMPLES if settings.wants(name))

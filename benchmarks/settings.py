@@ -11,6 +11,12 @@ from typing import Any, NamedTuple
 from benchmarks.workloads import Inputs, Workload
 
 Row = dict[str, Any]
+Cases = Iterator[tuple[Row, Any, Any]]
+
+INTERFACES = ("jit", "optimize", "eggjit bench")
+VARIANTS = {
+    f"{dtype} at {scale}": (dtype, scale) for dtype in ("float32", "float64", "bfloat16") for scale in (0.13, 1.3)
+}
 
 
 class Settings(NamedTuple):
@@ -18,6 +24,7 @@ class Settings(NamedTuple):
     scale: float = 1.0
     dtype: str = "float32"
     rounds: int = 12
+    egraphs: Path | None = None  # a folder of serialized e-graphs
 
     def inputs(self, seed: int = 0) -> Inputs:
         return Inputs(self.scale, seed, self.dtype)
@@ -25,9 +32,7 @@ class Settings(NamedTuple):
     def wants(self, *names: str) -> bool:
         return not self.only or any(name in self.only for name in names)
 
-    def cases(
-        self, workloads: dict[str, Workload], among: Iterable[str] | None = None
-    ) -> Iterator[tuple[Row, Any, Any]]:
+    def cases(self, workloads: dict[str, Workload], among: Iterable[str] | None = None) -> Cases:
         """The start of each chosen workload's row, its function, and two sets of arguments."""
         for name in workloads if among is None else among:
             family, build = workloads[name]

@@ -1,6 +1,5 @@
 """Warm calls and first calls: eggjit.jit beside jax.jit, rewritten forms and torch.compile."""
 
-import importlib.util
 import statistics
 import sys
 from collections.abc import Iterable, Iterator
@@ -14,21 +13,26 @@ import eggjit
 from benchmarks.applications import APPLICATIONS
 from benchmarks.expressions import BEST_FORMS, EXPRESSIONS
 from benchmarks.rewritten import REWRITTEN
-from benchmarks.settings import Row, Settings
+from benchmarks.settings import VARIANTS, Cases, Row, Settings
 from benchmarks.workloads import WORKLOADS
 from eggjit.timing import agrees, compare, interleaved, load_compilers, seconds
 
 OVERHEAD_ROUNDS = 10  # times as many as usual, since the difference sought is small
 
 
-def compared(cases: Iterable[tuple[Row, Any, Any]], baselines: dict[str, Any], rounds: int) -> Iterator[Row]:
-    load_compilers()
+def runnable(cases: Cases) -> Cases:
     for row, function, inputs in cases:
         try:
             jax.jit(function).lower(*inputs[0])
         except NotImplementedError as reason:  # JAX has no factorizations in 16 bits
             print(f"{row['name']} is skipped: {reason}", file=sys.stderr)
-            continue
+        else:
+            yield row, function, inputs
+
+
+def compared(cases: Cases, baselines: dict[str, Any], rounds: int) -> Iterator[Row]:
+    load_compilers()
+    for row, function, inputs in runnable(cases):
         comparison = compare(function, inputs, rounds, baselines.get(row["name"]))
         program = eggjit.optimize(eggjit.trace(function)(*inputs[0]), target=None).program
         kernels = {node.attrs for node in program.walk() if node.op == "kernel"}
@@ -43,9 +47,22 @@ def applications(settings: Settings) -> Iterator[Row]:
     return compared(settings.cases(APPLICATIONS), {}, settings.rounds)
 
 
+def sizes(settings: Settings) -> Iterator[Row]:
+    """Each application in other types, small and large."""
+    for name, (family, _) in APPLICATIONS.items():
+        row: Row = {"name": name, "family": family}
+        for title, (dtype, scale) in VARIANTS.items() if settings.wants(name, family) else ():
+            cases = settings._replace(dtype=dtype, scale=scale * settings.scale).cases(APPLICATIONS, [name])
+            with jax.enable_x64(dtype == "float64"):
+                for found in compared(cases, {}, settings.rounds // 2 + 1):
+                    row |= {title: found, "right": row.get("right", True) and found["right"]}
+        if "right" in row:
+            yield row
+
+
 def rewritten(settings: Settings) -> Iterator[Row]:
     best = REWRITTEN | BEST_FORMS
-    return compared(settings.cases(WORKLOADS | EXPRESSIONS, best), best, settings.rounds)
+    return compared(settings.cases(WORKLOADS | APPLICATIONS | EXPRESSIONS, best), best, settings.rounds)
 
 
 def medians(functions_and_inputs: Iterable[tuple[Any, Any]], rounds: int) -> list[float]:
@@ -54,9 +71,6 @@ def medians(functions_and_inputs: Iterable[tuple[Any, Any]], rounds: int) -> lis
 
 
 def torch(settings: Settings) -> Iterator[Row]:
-    if not importlib.util.find_spec("torch"):
-        print("PyTorch is not installed, so torch.compile is skipped", file=sys.stderr)
-        return
     from benchmarks import torch_peer
 
     for row, function, inputs in settings.cases(WORKLOADS, torch_peer.PEERS):

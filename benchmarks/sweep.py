@@ -1,6 +1,6 @@
 """Compares `eggjit.jit` with `jax.jit` over the public functions of jax.numpy, jax.lax, jax.nn and jax.scipy.
 
-Each function gets the first arguments of a fixed list that it accepts. Also counts the equations that eggjit models.
+Each function gets the first arguments of a fixed list that it accepts.
 """
 
 import argparse
@@ -16,8 +16,6 @@ import jax.numpy as jnp
 import numpy as np
 
 import eggjit
-from eggjit import compat
-from eggjit.importer import CALLS, CONTROL, Importer, Surroundings
 
 MODULES = [
     "numpy",
@@ -106,33 +104,6 @@ def disagreement(function: Callable[..., Any], args: list[Any], kernels: str) ->
     return None
 
 
-class Counting(Importer):
-    seen, understood = Counter[str](), Counter[str]()
-
-    def equation(self, eqn: Any, args: list[int]) -> list[int]:
-        self.seen[eqn.primitive.name] += 1
-        return super().equation(eqn, args)
-
-    def modelled(self, eqn: Any, args: list[int], types: Any) -> list[int]:
-        results = super().modelled(eqn, args, types)
-        self.understood[eqn.primitive.name] += 1
-        return results
-
-
-def count(function: Callable[..., Any], *args: Any) -> bool:
-    """Adds to the counts, and says whether every equation was modelled."""
-    before = (Counting.seen - Counting.understood).total()
-    Counting("cpu", compat.current_context(), Surroundings("")).program(jax.make_jaxpr(function)(*args))
-    return (Counting.seen - Counting.understood).total() == before
-
-
-def summary() -> str:
-    total = sum(n for name, n in Counting.seen.items() if name not in CALLS | CONTROL)
-    passed = Counting.seen - Counting.understood
-    commonest = ", ".join(f"{name} {n}" for name, n in passed.most_common(12))
-    return f"{1 - passed.total() / total:.1%} of {total:,} equations are modelled. Most passed through: {commonest}"
-
-
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("only", nargs="*", help="parts of names")
@@ -148,7 +119,7 @@ def main() -> int:
         if not (case := applied(name, function)):
             tally["without fit arguments"] += 1
             continue
-        tally.update({"run": 1, "wholly modelled": count(case[0], *case[1])})
+        tally["run"] += 1
         for kernels in options.kernels:
             try:
                 problem = disagreement(*case, kernels)
@@ -159,7 +130,7 @@ def main() -> int:
                 print(f"{name} with kernels={kernels}: {problem}", flush=True)
         if tally["run"] % 100 == 0:
             jax.clear_caches()
-    print(dict(tally), summary(), sep="\n")
+    print(dict(tally))
     return bool(tally["failed"])
 
 

@@ -5,7 +5,6 @@
 """
 
 import importlib.util
-import json
 import subprocess
 import sys
 from pathlib import Path
@@ -17,7 +16,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import eggjit
-from benchmarks.gpu_structure import DTYPES, SCALES, Types
+from benchmarks.gpu_structure import DTYPES, SCALES, Types, gpu_structure
+from benchmarks.settings import Settings
 from benchmarks.traps import TRAPS
 from benchmarks.workloads import WORKLOADS, Inputs, cross_entropy, transformer, transformer_weights
 from eggjit.check import disagreement, strategies
@@ -151,8 +151,8 @@ def test_the_compiled_ptx_is_right_in_an_emulator(cases):
     ids="-".join,
 )
 def test_compiled_for_an_h100_nothing_spills(names):
-    rows = list(map(json.loads, output_of("-m", "benchmarks.gpu_structure", "--json", *names)))
+    rows = list(gpu_structure(Settings(only=tuple(names))))
     assert len(rows) == len(DTYPES) * len(names)
     for row in rows:
         assert row["generated"] and row["registers"] and not row["spilled_bytes"] and not row["is_serialized"], row
-        assert row["eggjit"]["kernels"] <= row["jax"]["kernels"], row
+        assert row["eggjit"]["kernels"] <= row["baseline"]["kernels"], row

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from benchmarks import chart, tables
+from benchmarks.applications import APPLICATIONS
 from benchmarks.expressions import BEST_FORMS, EXPRESSIONS
 from benchmarks.rewritten import REWRITTEN
 from benchmarks.workloads import WORKLOADS, Inputs
@@ -44,7 +45,7 @@ def test_judge_refuses_each_kind_of_wrong_result():
 
 @pytest.mark.parametrize("name", [*REWRITTEN, *BEST_FORMS])
 def test_rewritten_form_is_the_same_function(name):
-    function, args = (WORKLOADS | EXPRESSIONS)[name].build(Inputs(0.02))
+    function, args = (WORKLOADS | APPLICATIONS | EXPRESSIONS)[name].build(Inputs(0.02))
     assert agrees(jax.jit((REWRITTEN | BEST_FORMS)[name])(*args), function, args)
 
 
@@ -97,6 +98,7 @@ def test_tables_and_chart_show_losses_beside_wins(tmp_path):
 def test_every_section_runs():
     command = [sys.executable, "-m", "benchmarks", "--scale", "0.05", "--rounds", "1", "--json", "--only"]
     names = ["gaussian_kernel_matvec", "expressions", "kernel_sum", "training_step", "two arrays"]
+    names += ["kernel_density", "tiny_function", "jax.nn"]
     results = json.loads(subprocess.run(command + names, cwd=ROOT, capture_output=True, check=True).stdout)
-    assert set(results) | {"torch"} == set(tables.COLUMNS)
+    assert {*results, "torch", "libraries", "operators", "extraction", "gpu_structure"} == set(tables.COLUMNS)
     assert set(tables.blocks(results)) >= set(results)
