@@ -17,6 +17,7 @@ from eggjit import cache, storage
 from eggjit.diagnostics import Diagnostic, EggjitError, error, suggest
 from eggjit.ir import IllTyped, Program, foreign
 from eggjit.ir.program import require_program
+from eggjit.lower import SHIPPED, address_of
 from eggjit.options import Options, Pass, Paths, checked_options
 from eggjit.targets import Target, load_target, target_at_hand
 
@@ -64,7 +65,6 @@ def optimize_with(program: Program, options: Options) -> Result:
 
 
 def job_for(options: Options) -> "Job":
-    from eggjit.lower import address_of
     from eggjit.passes import Job
     from eggjit.report import Report
     from eggjit.rules import load_rules
@@ -178,7 +178,8 @@ def improved(program: Program, options: Options, device: str = "") -> Program | 
 
 
 def key_on_disk(program: Program, options: Options, target: Target, device: str) -> str | None:
-    if any(step.version is None for step in options.passes):
+    is_plug_in = (target.platform if target.back_end == "auto" else target.back_end) not in (*SHIPPED, "none")
+    if is_plug_in or any(step.version is None for step in options.passes):  # no key covers their code
         return None
     digest = None  # every key covers the shipped rules
     if options.rules or Path(target.rules).exists():

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import eggjit
-from eggjit import EggjitError, conformance, lower
+from eggjit import EggjitError, conformance, lower, pipeline
 from eggjit.targets import load_target
 
 PLUGIN = Path(__file__).parent.parent / "examples" / "plugin"
@@ -55,6 +55,22 @@ def test_jit_runs_its_back_end(toy, monkeypatch):
     function = lambda x: jnp.exp(x[:, None] - x).sum(1)
     np.testing.assert_allclose(eggjit.jit(function, target="toy", kernels="always")(X), function(X), rtol=1e-5)
     assert kernels
+
+
+def test_an_edited_back_end_gets_no_stale_plan(toy, monkeypatch):
+    def refuse(*_):
+        raise lower.Unsupported("it was edited")
+
+    dense, kernels = lower.back_end("dense"), []
+    run = lambda: eggjit.jit(lambda x: jnp.cos(x[:, None] - x).sum(1), target="toy", kernels="always")(X)
+    run()
+    monkeypatch.setattr(dense, "schedule", refuse)
+    monkeypatch.setattr(dense, "call", lambda *args, real=dense.call: kernels.append(args[0]) or real(*args))
+    pipeline.results.clear()  # as in a new process
+    lower.scheduled.cache_clear()
+    run()
+    lower.scheduled.cache_clear()
+    assert not kernels
 
 
 def test_it_conforms_on_each_kind_of_op(toy):
