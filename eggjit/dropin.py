@@ -113,7 +113,8 @@ class Entry:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         tag = tag_for(self.options)
         inner = jax_jit(named(self.find(), tag), **self.static)
-        if self.options.kernels != "never" and residuals.are_wide(inner.trace(*args, **kwargs).jaxpr):
+        may_recompute = self.options.kernels != "never" and not residuals.is_debugging()
+        if may_recompute and residuals.are_wide(inner.trace(*args, **kwargs).jaxpr):
             inner = jax_jit(named(self.find(), tag, residuals.recomputing(inner)), **self.static)
         return inner(*args, **kwargs)
 

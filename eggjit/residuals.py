@@ -1,6 +1,7 @@
 """Keeps N x M values from being stored between the two halves of a derivative that is taken outside `jit`."""
 
 import math
+import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -37,14 +38,27 @@ def keeps(eqn: Any) -> bool:
     return is_kept(eqn.primitive, *(atom.aval for atom in eqn.invars), **eqn.params)
 
 
-def equations(jaxpr: Any, seen: set[int]) -> Iterator[Any]:
+def equations(jaxpr: Any, seen: set[int], everywhere: bool = False) -> Iterator[Any]:
     """Those of each distinct body come once."""
     seen.add(id(jaxpr))
     for eqn in jaxpr.eqns:
         yield eqn
-        for body in core.jaxprs_in_params(eqn.params) if eqn.primitive.name in CALLS else ():
+        for body in core.jaxprs_in_params(eqn.params) if everywhere or eqn.primitive.name in CALLS else ():
             if id(body) not in seen:
-                yield from equations(body, seen)
+                yield from equations(body, seen, everywhere)
+
+
+def has_own_derivative(eqn: Any) -> bool:
+    """A rule that is not JAX's may have effects, which the jaxpr does not show and a checkpoint repeats or refuses."""
+    if eqn.primitive.name not in ("custom_jvp_call", "custom_vjp_call"):
+        return False
+    file = compat.opened(eqn.params["call_jaxpr"])[0].debug_info.func_filename or ""
+    return not file.startswith(os.path.dirname(jax.__file__) + os.sep)
+
+
+def is_debugging() -> bool:
+    """Whether JAX may run the function op by op. It then need not be traceable."""
+    return any(getattr(jax.config, name) for name in ("jax_disable_jit", "jax_debug_nans", "jax_debug_infs"))
 
 
 def are_wide(closed: Any) -> bool:
@@ -56,6 +70,8 @@ def are_wide(closed: Any) -> bool:
         return False
     size = lambda var: math.prod(getattr(var.aval, "shape", ()))
     if max((size(var) for eqn in eqns for var in eqn.outvars), default=0) < MIN_ELEMENTS:
+        return False
+    if any(map(has_own_derivative, equations(jaxpr, set(), everywhere=True))):
         return False
     kept, cheap = [*jaxpr.constvars, *jaxpr.invars, *jaxpr.outvars], list[Any]()
     for eqn in eqns:

@@ -386,6 +386,28 @@ def test_ordinary_models_and_effects_are_not_recomputed():
     assert not residuals.are_wide(jax.make_jaxpr(noisy)(*shaped(*[(512, 16)] * 3)))
 
 
+@pytest.mark.parametrize("callback", [jax.debug.callback, lambda f: io_callback(f, None)])
+def test_effects_in_a_derivative_rule_run_once(callback):
+    calls, noisy = [], jax.custom_vjp(lambda x: x)
+    noisy.defvjp(lambda x: (x, callback(lambda: calls.append(1))), lambda _, slope: (slope,))
+    jax.grad(eggjit.jit(lambda x: work(noisy(x)).sum()))(jnp.ones(512)).block_until_ready()
+    jax.effects_barrier()
+    assert calls == [1]
+    assert residuals.are_wide(jax.make_jaxpr(lambda x: work(jax.nn.relu(x)))(jnp.ones(512)))
+
+
+def test_debug_nans_in_an_outside_derivative():
+    with jax.debug_nans(True), pytest.raises(FloatingPointError, match="mul"):
+        jax.grad(eggjit.jit(lambda x: jnp.sqrt((x[:, None] - x) ** 2).sum()))(jnp.ones(512))
+
+
+def test_disable_jit_runs_the_function_once_on_values():
+    seen = []
+    with jax.disable_jit():
+        eggjit.jit(lambda x: seen.append(float(x)))(jnp.ones(()))
+    assert seen == [1]
+
+
 def test_filter_jit():
     eqx = pytest.importorskip("equinox")
     f = lambda model, x, mode: (work(jax.vmap(model)(x)), mode)
