@@ -140,6 +140,15 @@ def test_no_command_prints_the_usage():
     assert done.returncode == 2 and all(command in done.stderr for command in COMMANDS)
 
 
+def test_version_needs_no_installed_package(run, monkeypatch, tmp_path):
+    monkeypatch.setattr(sys, "path", [])
+    assert run("--version") == (0, "eggjit (not installed)\n", "")
+    (record := tmp_path / "site" / "eggjit-7.1.dist-info").mkdir(parents=True)
+    (record / "METADATA").write_text("Name: eggjit\nVersion: 7.1\n")
+    sys.path.append(str(record.parent))
+    assert run("--version") == (0, "eggjit 7.1\n", "")
+
+
 def blocks(page, language):
     return re.findall(rf"(?ms)^```{language}\n(.*?)^```", (ROOT / "docs" / page).read_text(encoding="utf-8"))
 

@@ -7,10 +7,12 @@ import os
 import sys
 from collections.abc import Sequence
 from dataclasses import asdict
+from importlib import metadata
 
 from eggjit.diagnostics import EggjitError
 
-# A command is a module here with a docstring, `configure(parser)` and `run(args)`. Only the one asked for is imported.
+# A command is a module here with a docstring, `configure(parser)` and `run(args)`. Only the one asked for is imported,
+# and it imports the compiler inside its functions, so that `--help` is quick.
 COMMANDS = {
     "optimize": "optimize a program, and show what was done and why",
     "check": "test rules against the class that they claim",
@@ -40,9 +42,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = build_parser(argv)
     args = parser.parse_args(argv)
     if args.version:
-        from importlib.metadata import version
-
-        print("eggjit", version("eggjit"))
+        print("eggjit", next((found.version for found in metadata.distributions(name="eggjit")), "(not installed)"))
         return 0
     if args.command is None:
         parser.print_help(sys.stderr)

@@ -8,6 +8,8 @@ The exit status is 1 if the results differ.
 import argparse
 import json
 
+import jax
+
 from eggjit.cli import inputs
 from eggjit.diagnostics import error
 
@@ -21,8 +23,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    import jax
-
     from eggjit.ir.types import enough_bits
     from eggjit.timing import compare, load_compilers
 

@@ -51,9 +51,8 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         print(json.dumps({"ok": passed, "counts": counts, "rules": [each.to_dict() for each in verdicts]}, indent=2))
     else:
-        print(
-            ", ".join(f"{count} {status}" for status, count in sorted(counts.items())) or "no rules or facts to check"
-        )
+        totals = ", ".join(f"{count} {status}" for status, count in sorted(counts.items()))
+        print(totals or "no rules or facts to check")
         if not can_prove() and not args.no_proofs:
             print("To prove scalar exact rules, install z3-solver.")
     return 0 if passed else 1

@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from eggjit.diagnostics import EggjitError, Place, error, read_text, suggest
 from eggjit.options import KERNELS, NUMERICS
 
@@ -120,8 +122,6 @@ def parse_type(word: str) -> "Type":
 
 def random_arrays(types: Sequence["Type"]) -> list[Any]:
     """Seeded. Floats are standard normal; integers are 0 or 1, so that they are in range as indices."""
-    import numpy as np
-
     from eggjit.ir import DTYPES
 
     if unknown := [str(kind) for kind in types if kind.dtype not in DTYPES]:

@@ -40,6 +40,8 @@ def run(args: argparse.Namespace) -> int:
         extras["verify"] = str(finding or "The result agrees with the original on random inputs.")
     if args.json:
         print(json.dumps(found.to_dict() | extras))
+    elif args.egglog:
+        print(*extras.values(), sep="\n\n")
     else:
-        print(*([] if args.egglog else [found]), *extras.values(), sep="\n\n")
+        print(found, *extras.values(), sep="\n\n")
     return int(finding is not None and finding.cause != "xla")
