@@ -1,9 +1,11 @@
 """Errors in users' programs and rule files, each with its place and a fix."""
 
 import ast
+import contextlib
 import difflib
+import os
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -60,23 +62,29 @@ def suggest(name: str, known: Iterable[str], otherwise: str) -> str:
     return f"did you mean `{close[0]}`?" if close else otherwise
 
 
-def read_text(path: str | Path, max_characters: int = 64 << 20) -> str:
+@contextlib.contextmanager
+def file_errors(verb: str, path: str | os.PathLike[str]) -> Iterator[None]:
+    """Reports a failure to read or write `path` as the error F001."""
     try:
-        with open(path, encoding="utf-8-sig") as file:
-            return limited(file.read(max_characters + 1), str(path), max_characters)
-    except UnicodeDecodeError:
-        raise error("F002", f"{path} is not UTF-8 text", "save it as UTF-8") from None
+        yield
     except EggjitError:
         raise
     except (OSError, ValueError) as problem:
-        raise error("F001", f"cannot read {path}: {getattr(problem, 'strerror', problem)}", "check the path") from None
+        reason = getattr(problem, "strerror", problem)
+        raise error("F001", f"cannot {verb} {path}: {reason}", "check the path") from None
+
+
+def read_text(path: str | Path, max_characters: int = 64 << 20) -> str:
+    with file_errors("read", path), open(path, encoding="utf-8-sig") as file:
+        try:
+            return limited(file.read(max_characters + 1), str(path), max_characters)
+        except UnicodeDecodeError:
+            raise error("F002", f"{path} is not UTF-8 text", "save it as UTF-8") from None
 
 
 def write_text(path: str | Path, text: str) -> None:
-    try:
+    with file_errors("write", path):
         Path(path).write_text(text, encoding="utf-8")
-    except (OSError, ValueError) as problem:
-        raise error("F001", f"cannot write {path}: {getattr(problem, 'strerror', problem)}", "check the path") from None
 
 
 def limited(text: str, file: str, max_characters: int) -> str:
@@ -111,9 +119,8 @@ class Source:
                 tree = ast.parse(text)
         except SyntaxError as problem:
             place = self.at((problem.lineno or 1) + first_line - 1, (problem.offset or 1) - 1)
-            raise error(
-                "F004", problem.msg.split(" (detected")[0], "write expressions in Python's syntax", place
-            ) from None
+            message = problem.msg.split(" (detected")[0]
+            raise error("F004", message, "write expressions in Python's syntax", place) from None
         except ValueError as problem:
             raise error("F004", str(problem), "save the file as plain UTF-8 text", self.at(first_line)) from None
         except (RecursionError, MemoryError):

@@ -5,14 +5,13 @@ import json
 import os
 import struct
 import uuid
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import jax
 
 from eggjit import lower, storage, transforms  # noqa: F401  (a file may hold kernels and checkpoints)
-from eggjit.diagnostics import EggjitError, error
+from eggjit.diagnostics import EggjitError, error, file_errors
 from eggjit.ir import IllTyped, Program, foreign
 from eggjit.signature import Static, equations, ops_as_origin, origin_of, source_jaxpr, with_origin
 from eggjit.validation import validate
@@ -47,14 +46,12 @@ def save(program: Program, path: str | os.PathLike[str]) -> None:
     body = json.dumps(content, separators=(",", ":")).encode()
     check_size(len(body), "the program")
     partial = Path(f"{path}.{uuid.uuid4().hex[:8]}")
-    try:
+    with file_errors("write", path):
         try:
             partial.write_bytes(HEADER.pack(MAGIC, VERSION, len(body), hashlib.sha256(body).digest()) + body)
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
-    except (OSError, ValueError) as problem:
-        raise error("F001", f"cannot write {path}: {getattr(problem, 'strerror', problem)}", "check the path") from None
 
 
 def load(path: str | os.PathLike[str]) -> Program:
@@ -81,23 +78,18 @@ def load(path: str | os.PathLike[str]) -> Program:
 
 
 def checked_body(path: str | os.PathLike[str]) -> bytes:
-    try:
-        with open(path, "rb") as file:
-            header = file.read(HEADER.size)
-            if not MAGIC.startswith(header[: len(MAGIC)]):
-                raise error("S002", f"{path} is not a saved program", "read a program's text with eggjit.parse")
-            if len(header) < HEADER.size:
-                raise error("S004", f"{path} is truncated, within its header", SAVE_AGAIN)
-            _, version, length, digest = HEADER.unpack(header)
-            if version != VERSION:
-                fix = "upgrade eggjit" if version > VERSION else SAVE_AGAIN
-                raise error("S003", f"{path} has format version {version}, and this eggjit reads {VERSION}", fix)
-            check_size(length, str(path))
-            body = file.read(length + 1)
-    except EggjitError:
-        raise
-    except (OSError, ValueError) as problem:
-        raise error("F001", f"cannot read {path}: {getattr(problem, 'strerror', problem)}", "check the path") from None
+    with file_errors("read", path), open(path, "rb") as file:
+        header = file.read(HEADER.size)
+        if not MAGIC.startswith(header[: len(MAGIC)]):
+            raise error("S002", f"{path} is not a saved program", "read a program's text with eggjit.parse")
+        if len(header) < HEADER.size:
+            raise error("S004", f"{path} is truncated, within its header", SAVE_AGAIN)
+        _, version, length, digest = HEADER.unpack(header)
+        if version != VERSION:
+            fix = "upgrade eggjit" if version > VERSION else SAVE_AGAIN
+            raise error("S003", f"{path} has format version {version}, and this eggjit reads {VERSION}", fix)
+        check_size(length, str(path))
+        body = file.read(length + 1)
     if len(body) < length:
         raise error("S004", f"{path} is truncated: it has {len(body):,} of {length:,} bytes", SAVE_AGAIN)
     if len(body) > length or hashlib.sha256(body).digest() != digest:
@@ -119,8 +111,8 @@ def is_derivable(program: Program) -> bool:
 
 def trees_of(program: Program) -> list[Any]:
     """How arguments and results nest. A side that holds a class of the user's becomes flat."""
-    found = []
-    for own, flat in zip(origin_of(program)[1:3], origin_of(replace(program, origin=None))[1:3]):
+    found, source, plain = [], origin_of(program), ops_as_origin(program)
+    for own, flat in ((source.in_tree, plain.in_tree), (source.out_tree, plain.out_tree)):
         try:
             found.append(tree_as_json(own.unflatten([0] * own.num_leaves)))
         except NotPlain:
