@@ -33,9 +33,14 @@ def setup(size=4096):
 
 step = svi.update
 
+
+@eggjit.jit
+def fit(state, points):
+    """Ten steps in one program. eggjit optimizes the body of the loop."""
+    return jax.lax.scan(lambda state, _: step(state, points), state, length=10)
+
+
 if __name__ == "__main__":
-    update = eggjit.jit(step)
-    state, points = setup()
-    for count in range(10):
-        state, loss = update(state, points)
+    _, losses = fit(*setup())
+    for count, loss in enumerate(losses):
         print(f"step {count}: loss {loss:.1f}")
