@@ -63,8 +63,10 @@ def check(target: Any, ops: Iterable[str] | None = None, dtypes: Iterable[str] =
     if target.only_plans:
         raise error("B003", f"`{target.name}` only plans, so it has no back end to check", "name another target")
     for names, known in ((ops, list(BODIES)), (dtypes, list(DTYPES))):
-        for name in itertools.filterfalse(known.__contains__, names):
-            raise error("B003", f"the suite has no case for `{name}`", suggest(name, known, "see docs/back-ends.md"))
+        for name in names:
+            if name not in known:
+                fix = suggest(name, known, "see docs/back-ends.md")
+                raise error("B003", f"the suite has no case for `{name}`", fix)
     address = address_of(target)
     return [judged(op, *case, target, address) for op in ops for case in cases(op, dtypes, target)]
 
@@ -80,15 +82,16 @@ def assert_conforms(target: Any, ops: Iterable[str] | None = None, dtypes: Itera
 
 
 def cases(op: str, dtypes: list[str], target: Target) -> Iterator[tuple[Program, int]]:
-    """A map runs at the first shape only, since its layout is that of every other map."""
-    shapes = SHAPES[: 1 if "elementwise" in OPS[op].tags and op != "add" else None]
+    """Maps are all laid out alike, so only `add` runs at both shapes."""
+    shapes = SHAPES[:1] if "elementwise" in OPS[op].tags and op != "add" else SHAPES
     for template, dtype, (m, n) in itertools.product(BODIES[op], dtypes, shapes):
         one = {"b": True, "f": 1.0}.get(KINDS[dtype], 1)
         fill = dict(t=dtype, m=m, n=n, one=one, near=target.spaces[-1].name)
         text, _, loop = template.format(**fill).partition(" @ ")
         inputs = [each.format(**fill) for each in INPUTS if re.search(rf"[( ]{each[0]}[,)]", text)]
         with contextlib.suppress(EggjitError):  # the op does not take this dtype
-            if len((body := parse(f"def main({', '.join(inputs)}):\n    return {text}")).nodes) > len(inputs):
+            body = parse(f"def main({', '.join(inputs)}):\n    return {text}")
+            if len(body.nodes) > len(inputs):
                 yield body, int(loop or 0)
 
 

@@ -1,6 +1,5 @@
 """What the optimizer did to one program, as plain data."""
 
-from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -68,8 +67,10 @@ class Report:
 
 def plain(value: Any) -> Any:
     """`value` in JSON's types."""
-    if hasattr(value, "_asdict") or isinstance(value, Tally):
-        value = vars(value) if isinstance(value, Tally) else value._asdict()
-    if isinstance(value, dict | Counter):
+    if isinstance(value, Tally):
+        return plain(vars(value))
+    if hasattr(value, "_asdict"):
+        return plain(value._asdict())
+    if isinstance(value, dict):
         return {key: plain(item) for key, item in value.items()}
     return list(map(plain, value)) if isinstance(value, list | tuple) else value

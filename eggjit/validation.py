@@ -57,9 +57,11 @@ class Validator:
                 problem = form_problem(program.nodes, k)
                 if not (problem or inner or self.room < 0) and all(sound[arg] for arg in node.args):
                     problem = type_problem(program.operand_types(node), node)
-                    effects += [k] * bool(not problem and has_effects(node))
+                    if not problem and has_effects(node):
+                        effects.append(k)
             yield from inner
-            yield from [fault((*path, k), problem)] if problem else []
+            if problem:
+                yield fault((*path, k), problem)
             sound.append(is_node and is_type(node.type))
         yield from (fault(path, problem) for problem in end_problems(program, sound, effects))
 

@@ -89,8 +89,10 @@ def tracers(tree: Any) -> list[Any]:
 
 
 def repeatable(jaxpr: Any) -> Program | None:
+    """The program, if the reference interpreter can run it without repeating an effect."""
+    backend = jax.default_backend()
     try:
-        program = import_jaxpr(jaxpr, {"gpu": "cuda"}.get(backend := jax.default_backend(), backend))
+        program = import_jaxpr(jaxpr, "cuda" if backend == "gpu" else backend)
     except Unstatable:
         return None
     return None if program.effects else program

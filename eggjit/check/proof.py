@@ -87,7 +87,7 @@ def typed_nodes(pattern: Pattern, builder: Builder, bound: dict[str, Any]) -> It
 def prove(rule: Rule) -> Proof:
     if rule.kind != "rule" or rule.numerics != "exact" or not is_scalar(rule) or not can_prove():
         return Proof()
-    from eggjit.check.smt import Undecided, difference
+    from eggjit.check.smt import Undecided, difference  # z3 is optional
 
     builder, count = Builder(), 0
     tops = [top for top, _ in itertools.islice(typed(rule.patterns[0], builder, {}), MAX_TYPINGS + 1)]

@@ -138,8 +138,8 @@ def einsum(dice: Dice, y: Type, count: int) -> Signature:
 
 def matmul(dice: Dice, y: Type, _: int) -> Signature:
     rank = len(y.shape)
-    ranks = [(rank, rank), (rank, 2), (2, rank)] * (rank > 1) + [(rank + 1, 1), (1, rank + 1)]
-    spec = matmul_spec(*dice.rng.choice(ranks))
+    of_matrices = [(rank, rank), (rank, 2), (2, rank)] if rank > 1 else []
+    spec = matmul_spec(*dice.rng.choice([*of_matrices, (rank + 1, 1), (1, rank + 1)]))
     assert spec
     return labelled(spec, dice, y), (spec.canonical(),)
 

@@ -85,8 +85,12 @@ def kernel(report: KernelReport) -> Table:
         each = (f"{op.buffer}{at(op.axes)} {op.dtype} in {op.space}" for op in memory_ops if op.kind == kind)
         rows.append((f"{kind}s", counted(each)))
     for fact in reductions:
-        remarks = [", across tasks"] * fact.is_crossing + [", reads its row again"] * fact.row_reread
-        rows.append(("reduces", f"{fact.size} terms over {at(fact.axes)}, rows {at(fact.row_axes)}{''.join(remarks)}"))
+        text = f"{fact.size} terms over {at(fact.axes)}, rows {at(fact.row_axes)}"
+        if fact.is_crossing:
+            text += ", across tasks"
+        if fact.row_reread:
+            text += ", reads its row again"
+        rows.append(("reduces", text))
     rows.append(("accumulators", counted(f"{a.op}{at(a.axes)} of {a.itemsize} bytes" for a in accumulators)))
     return Table((), [row for row in rows if row[1]])
 

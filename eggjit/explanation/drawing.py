@@ -51,7 +51,8 @@ def layered(program: Program) -> tuple[nx.DiGraph, list[list[Hashable]]]:
         if points := [(arg, depth) for depth in range(level[arg] + 1, level[user])]:
             graph.remove_edge(arg, user)
             for point in points:
-                layers[point[1]] += [point] * (point not in graph)
+                if point not in graph:
+                    layers[point[1]].append(point)
             nx.add_path(graph, [arg, *points, user])
     return graph, layers
 
@@ -81,7 +82,7 @@ def svg(program: Program, names: dict[Program, str], target: Target) -> str:
     for source, user in graph.edges:
         size = program.nodes[source[0] if isinstance(source, tuple) else source].type.bytes
         start, end = y[source] + HEIGHT, y[user]
-        middle, through = (start + end) / 2, f" v{HEIGHT}" * isinstance(user, tuple)
+        middle, through = (start + end) / 2, f" v{HEIGHT}" if isinstance(user, tuple) else ""
         curve = f"M{x[source]:.0f} {start} C{x[source]:.0f} {middle} {x[user]:.0f} {middle} {x[user]:.0f} {end}"
         parts.append(f'<path d="{curve}{through}" stroke-width="{max(1, math.log10(size + 1) - 3):.1f}"/>')
     estimates = node_estimates(program, target)
@@ -94,7 +95,7 @@ def svg(program: Program, names: dict[Program, str], target: Target) -> str:
         tip = f"{node.op}{attrs:.300}\n{node.type}\nestimated: {duration(seconds)}, {amount(traffic, 'B')} of traffic"
         parts += [
             f'<g class="{node.op}" transform="translate({x[k]:.0f} {y[k]})"><title>{escape(tip)}</title>',
-            f'{box(3)} fill="none"/>' * (k in program.outputs),
+            f'{box(3)} fill="none"/>' if k in program.outputs else "",
             f'{box(0)} fill="hsl(8 95% {99 - 26 * math.sqrt(seconds / whole):.0f}%)"/>',
             f'<text y="14">{escape(head)}</text><text y="28" class="type">{escape(kind)}</text></g>',
         ]

@@ -112,7 +112,8 @@ class Cutter:
         while good + 1 < bad:
             found = self.fitted(region[start : start + count])
             good, bad, best = (count, bad, found) if isinstance(found, Kernel) else (good, count, best)
-            count = min(2 * good or 1, max((good + bad) // 2, left * (bad > left)))
+            most = left if bad > left else (good + bad) // 2  # double until a count fails, and then bisect
+            count = min(2 * good or 1, most)
         roots = region[start : start + (good or 1)]
         if best is None:
             assert isinstance(found, EggjitError)

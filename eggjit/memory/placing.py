@@ -112,9 +112,10 @@ def verify(program: Program, memory: Memory) -> Layout:
         node, takes = step.node, tuple(spaces[arg] for arg in step.node.args)
         if node.op == "move":
             spaces.append(node.attrs[0])
-            moves |= {k: (takes[0], spaces[k])} if takes[0] != spaces[k] else {}
-            if k in moves and moves[k] not in memory.costs:
-                faults.append(f"there is no move from {takes[0]} to {spaces[k]}")
+            if takes[0] != spaces[k]:
+                moves[k] = takes[0], spaces[k]
+                if moves[k] not in memory.costs:
+                    faults.append(f"there is no move from {takes[0]} to {spaces[k]}")
             continue
         forms = forms_of(step, memory)
         allowed = results(forms, takes)

@@ -163,7 +163,7 @@ def element_dtype(operator: Operator, asked: Any) -> str:
     steps = {step for term in operator.terms for step in term.steps}
     is_complex = any(step.program.output_types[1].kind == "c" for step in steps)
     is_complex |= any(np.iscomplexobj(term.weights) for term in operator.terms)
-    choices = ("complex64", "complex128") + ("float32", "float64") * (not is_complex)
+    choices = ["complex64", "complex128"] if is_complex else ["complex64", "complex128", "float32", "float64"]
     if asked is not None and not any(np.dtype(name) == asked for name in choices):
         raise error("D007", f"these matrix elements cannot be {asked!r:.60}", f"choose one of {', '.join(choices)}")
     return DTYPE_NAMES[jax.dtypes.canonicalize_dtype((complex if is_complex else float) if asked is None else asked)]

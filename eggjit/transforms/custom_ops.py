@@ -94,11 +94,7 @@ class CustomOp:
     def result_type(self, types: Sequence[Type]) -> Type:
         try:
             return self.body(tuple(types)).output_types[0]
-        except (
-            TypeError,
-            ValueError,
-            IndexError,
-        ) as problem:  # as JAX refuses shapes, in a rule or in a program's text
+        except (TypeError, ValueError, IndexError) as problem:  # JAX refused the shapes that a rule or a text gave
             raise IllTyped(f"`{self.name}` cannot take ({', '.join(map(str, types))}): {problem!s:.200}") from None
 
     def evaluate(self, xs: Sequence[Any]) -> Any:
@@ -116,9 +112,8 @@ class CustomOp:
         result = self.batch_rule(size, tuple(axis is not None for axis in axes), *moved)
         wanted = jax.eval_shape(jax.vmap(self.function, tuple(axes)), *args)
         if not hasattr(result, "shape") or type_of(result) != type_of(wanted):
-            raise error(
-                "M007", f"the batch rule of `{self.name}` must give {type_of(wanted)}", "put the batch on axis 0"
-            )
+            message = f"the batch rule of `{self.name}` must give {type_of(wanted)}"
+            raise error("M007", message, "put the batch on axis 0")
         return result, 0
 
 

@@ -15,9 +15,8 @@ from eggjit.cache import Recent
 from eggjit.diagnostics import error
 from eggjit.ir import Builder, Node, Program, Type, foreign
 from eggjit.ir.layout import Data
-from eggjit.ir.program import map_bodies
+from eggjit.ir.program import map_bodies, require_program
 from eggjit.ir.types import enough_bits
-from eggjit.signature import origin_of
 from eggjit.tracing import trace
 
 Callback = Callable[..., Sequence[Any]]
@@ -33,7 +32,7 @@ def dependencies(program: Program) -> nx.DiGraph:
 
 def levels(program: Program) -> list[list[int]]:
     """The positions of the ops, each in the earliest level that follows its operands and the effects before it."""
-    origin_of(program)
+    require_program(program)
     return list(map(sorted, nx.topological_generations(dependencies(program))))
 
 
@@ -78,7 +77,7 @@ def check_count(name: str, count: Any) -> None:
 
 def schedule(program: Program, threads: int = 32) -> Program:
     """Joins host calls that do not depend on each other into one, which runs them on up to `threads` threads."""
-    origin_of(program)
+    require_program(program)
     check_count("threads", threads)
     program = map_bodies(program, cache(lambda body: schedule(body, threads)))
     graph, is_call = dependencies(program), list(map(is_host_call, program.nodes))
@@ -109,7 +108,7 @@ def together(nodes: Sequence[Node], threads: int) -> Callback:
 
 def memoize(program: Program, size: int = 128) -> Program:
     """Each host function remembers its last `size` results by the bits of its arguments, and equal calls become one."""
-    origin_of(program)
+    require_program(program)
     check_count("size", size)
     remembered = cache(lambda callback: remembering(callback, size))
 

@@ -24,7 +24,7 @@ def batch(program: Program, size: int, in_axes: Any = 0) -> Program:
     if type(size) is not int or size < 0:
         raise error("M001", f"{size!r:.60} is no size for a batch", "give a whole number")
     chosen = for_each_leaf(tuple(in_axes) if isinstance(in_axes, list) else in_axes, positional(program), "in_axes")
-    axes = [None if axis is None or axis is False else 0 if axis is True else axis for axis in chosen]
+    axes = [{False: None, True: 0}[axis] if isinstance(axis, bool) else axis for axis in chosen]
     shapes = [abstract(with_axis(kind, axis, size)) for kind, axis in zip(program.input_types, axes)]
     mapped = jax.vmap(origin.function, tuple(axes), axis_size=size)
     return retrace(

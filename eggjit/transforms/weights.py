@@ -59,9 +59,8 @@ def weighted(program: Program) -> Program:
     out_tree = jax.tree_util.treedef_tuple([origin.out_tree, jax.tree.structure(0)])
     source = ops_as_origin(result, NOT_DIFFERENTIABLE)
     if sum(equation.primitive is factor_p for equation in equations(source_jaxpr(result))) > 1:  # besides from_log's
-        raise error(
-            "M006", "a factor lies where `weighted` cannot count it", "move it out of a loop's test or a shard_map"
-        )
+        fix = "move it out of a loop's test or a shard_map"
+        raise error("M006", "a factor lies where `weighted` cannot count it", fix)
     return with_origin(result, source._replace(in_tree=origin.in_tree, out_tree=out_tree))
 
 
@@ -86,7 +85,7 @@ def is_factor(node: Node) -> bool:
 
 
 def threaded(program: Program, position: int, total: Type, gives: bool = True) -> Program:
-    """The program with the running total as its input at `position`, and as its first output."""
+    """The program with the running total as its input at `position` and, if it `gives` that, as its first output."""
     builder = Builder(inserted(program.input_types, position, total))
     values = list(builder.inputs)
     log, widened = values.pop(position), set()
@@ -104,7 +103,8 @@ def threaded(program: Program, position: int, total: Type, gives: bool = True) -
         else:
             value = builder.add(node.op, args, *node.attrs)
         values.append(value)
-    return builder.finish([log] * gives + [values[k] for k in program.outputs])
+    outputs = [values[k] for k in program.outputs]
+    return builder.finish([log, *outputs] if gives else outputs)
 
 
 def inserted(items: Sequence[Any], position: int, new: Any) -> list[Any]:

@@ -30,7 +30,7 @@ MAX_RIVALS, RIVAL_SCHEDULES = 2, 1
 MAX_RIVAL_NODES = 400  # a longer program takes too long to compile several times
 FAR_BEHIND = 3  # a form with this many times the best estimate is not timed
 LEAD = 0.98  # of the time of an earlier candidate; a smaller gain may be noise
-BAR = 24
+BAR = 24  # characters in the progress bar
 
 XLA = "xla"
 
@@ -57,12 +57,12 @@ class Contest:
 
 def tune(program: Program, job: Job) -> Program:
     wish = job.options.tune
-    if job.target.only_plans:
-        return program
-    if not wish and (wish is not None or job.target.platform == "cpu"):
+    is_on = job.target.platform != "cpu" if wish is None else bool(wish)
+    if job.target.only_plans or not is_on:
         return program
     if not (device := device_for(job)):
-        job.report.note(*[f"nothing was timed, since there is no device for `{job.target.name}`"] * bool(wish))
+        if wish:
+            job.report.note(f"nothing was timed, since there is no device for `{job.target.name}`")
         return program
     tuner = Tuner(job, device, DEFAULT_SECONDS if wish is None or wish is True else wish)
 
@@ -136,7 +136,8 @@ class Tuner:
         body, _, rows, settings = kernel.attrs
         key = cache.key("kernel times", body.fingerprint, rows, self.exact, model_of(self.device))
         schedules = list(dict.fromkeys([settings, *self.schedules(body, rows)]))[:MAX_SCHEDULES]
-        return Contest(key, outcomes if XLA in (outcomes := saved(key)) else {}, kernel, schedules)
+        outcomes = saved(key)
+        return Contest(key, outcomes if XLA in outcomes else {}, kernel, schedules)
 
     def schedules(self, body: Program, rows: Any) -> list[Settings]:
         target = self.job.target
@@ -193,9 +194,8 @@ class Tuner:
             if ours < LEAD * (theirs := sum(float(contest.outcomes[XLA]) for contest in team)):
                 return list(best)
             reasons = [f"it took {theirs * 1e6:.0f} µs there, and {ours * 1e6:.0f} µs as a kernel"]
-        report.note(
-            f"a region went to XLA: {reasons[0] if reasons else 'the time for tuning ran out before its trial'}"
-        )
+        reason = reasons[0] if reasons else "the time for tuning ran out before its trial"
+        report.note(f"a region went to XLA: {reason}")
         return [None] * len(team)
 
     def quickest_form(self, program: Program) -> Program:

@@ -34,16 +34,15 @@ def measured(side: int) -> Target:
     cores = getattr(device, "core_count", shipped.cores)
     map_rate = shipped.map_rate * cores / shipped.cores
     reversals = repeated(lambda x: lax.sort(x)[::-1] + 1)  # two kernels, which XLA cannot fuse
-    main = shipped.spaces[0]._replace(bandwidth=32 * side**2 / timed(jnp.negative, (4 * side, side)))
+    polynomials = repeated(lambda x: (((x * x - 1) * x + 1) * x - 1) * x + 1)  # four multiply-adds each
+    moved_bytes = 2 * 4 * (4 * side * side)  # a float32 array is read, and another written
+    main = shipped.spaces[0]._replace(bandwidth=moved_bytes / timed(jnp.negative, (4 * side, side)))
     return replace(
         shipped,
         cores=cores,
         launch=timed(reversals, (2,)) / (2 * STEPS),
         map_rate=map_rate,
-        xla_map_rate=STEPS
-        * 4
-        * side**2
-        / timed(repeated(lambda x: (((x * x - 1) * x + 1) * x - 1) * x + 1), (side, side)),
+        xla_map_rate=STEPS * 4 * side**2 / timed(polynomials, (side, side)),
         matmul_rate=2 * side**3 / timed(lambda x: x @ x, (side, side)),
         half_matmul_rate=2 * side**3 / timed(lambda x: x @ x, (side, side), "bfloat16"),
         spaces=(main, *shipped.spaces[1:]),

@@ -67,7 +67,7 @@ def plans(kernel: Kernel, exact: bool, apart: bool = False) -> list[Plan]:
 def ranked(plan: Plan, target: Target) -> list[tuple[float, Tiling]]:
     """The tilings that fit, with their times, quickest first."""
     top, held = profile(plan.steps, plan.launch.whole), held_between_passes(plan.steps, plan.launch)
-    candidates = dict.fromkeys(matrix_tilings(plan) if plan.has_dots else vector_tilings(plan, target))
+    candidates = dict.fromkeys(matrix_tilings(plan) if plan.has_dots else vector_tilings(plan))
     estimates = [
         Estimate(plan.launch, plan.steps, top, held, own, target)
         for tiling in candidates
@@ -99,7 +99,7 @@ def matrix_tilings(plan: Plan) -> Iterator[Tiling]:
             yield Tiling(64, columns, groups=groups, stages=stages)
 
 
-def vector_tilings(plan: Plan, target: Target) -> Iterator[Tiling]:
+def vector_tilings(plan: Plan) -> Iterator[Tiling]:
     """Vectors lie along whichever of rows and columns most of the data is contiguous in."""
     launch = plan.launch
     columns = {step.axis for step in walk(plan.steps) if isinstance(step, Loop) and step.is_tiled} | launch.whole
@@ -112,21 +112,19 @@ def vector_tilings(plan: Plan, target: Target) -> Iterator[Tiling]:
     while length > 1 and (launch.row.size if is_down else last.size if last in columns else longest) % length:
         length //= 2
     if is_down:
-        for lanes, tall, wide in itertools.product(
-            (1, 4, 16) if columns else (1,), (1, 2), (4, 8) if columns else (1,)
-        ):
+        lane_counts, widths = ((1, 4, 16), (4, 8)) if columns else ((1,), (1,))
+        for lanes, tall, wide in itertools.product(lane_counts, (1, 2), widths):
             yield Tiling(THREADS // lanes * length * tall, lanes * wide, lanes, length, 1)
         return
     for lanes, vector in itertools.product((1, 4, 16, 32, 64, 128), sorted({1, length})):
         unit = lanes * vector
         if lanes > 1 and unit >= 4 * longest:
             continue
-        for tall, wide in itertools.product((1, 2, 4), (vector, 4 * vector, ceil_div(longest, unit) * vector)):
-            wide = ceil_div(longest, unit) * vector if columns == launch.whole else wide
+        whole_row = ceil_div(longest, unit) * vector  # a thread's share of it
+        for tall, wide in itertools.product((1, 2, 4), (vector, 4 * vector, whole_row)):
+            wide = whole_row if columns == launch.whole else wide
             if tall * wide <= MAX_ELEMENTS and (tall == 1 or lanes <= 64):
-                yield Tiling(
-                    THREADS // lanes * tall, lanes * min(wide, ceil_div(longest, unit) * vector), lanes, vector
-                )
+                yield Tiling(THREADS // lanes * tall, lanes * min(wide, whole_row), lanes, vector)
 
 
 def shared_out(plan: Plan, tiling: Tiling, target: Target) -> Iterator[Tiling]:

@@ -203,15 +203,15 @@ class Emitter:
 
         # Each thread folds its own columns, and the threads' totals meet once, after the loop.
         peaks = {unwidened(x.args[0]): x for x in loop.steps if isinstance(x, Value) and x.op == "peak"}
-        tops = {x: peaks[x2] for x in loop.folds if x.attrs[0] == "maximum" and (x2 := unwidened(x.args[0])) in peaks}
+        maxima = {x: unwidened(x.args[0]) for x in loop.folds if x.attrs[0] == "maximum"}
+        tops = {x: peaks[term] for x, term in maxima.items() if term in peaks}
         positions = {x: extreme_of(x, loop) for x in loop.folds if x.attrs[0] in EXTREMES}
         folds = list(dict.fromkeys([*(x for x in loop.folds if x not in tops), *positions.values()]))
         by_thread = [x for x in folds if loop.is_tiled and not is_partial_dot(x.args[0])]
         shapes = {x: self.shape(x.axes - {axis}, outer.places) for x in (*peaks.values(), *folds)}
         shapes |= {x: {ROWS: self.tiling.rows, COLUMNS: self.tiling.unit} for x in by_thread}
-        op_of = lambda x: (
-            "maximum" if x.op == "peak" else "add" if x in positions else x.attrs[0]
-        )  # a position starts at 0
+        # A position counts as a sum, so that it starts at 0.
+        op_of = lambda x: "maximum" if x.op == "peak" else "add" if x in positions else x.attrs[0]
         opened = lambda arrays: {x: Tile(array, tuple(shapes[x])) for x, array in zip(shapes, arrays)}
 
         def trip(stretch: Stretch, count: Any, arrays: list[Any]) -> list[Any]:

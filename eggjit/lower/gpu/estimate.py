@@ -75,11 +75,11 @@ def profile(steps: Sequence[Step], whole: frozenset[Axis], loop: Loop | None = N
                 own.live[step.axes] += 0 if is_staged or not step.axes else size / 4
             if step.op == "load":
                 access(step.attrs[0], step.attrs[1], False)
-            own.dots.extend([step] if step.op == "dot" else [])
+            if step.op == "dot":
+                own.dots.append(step)
     for fold in loop.folds if loop else ():
-        own.work[fold.axes if is_partial_dot(fold.args[0]) else fold.axes | {fold.attrs[1]}] += (
-            5 if fold.attrs[0] in EXTREMES else 1
-        )
+        axes = fold.axes if is_partial_dot(fold.args[0]) else fold.axes | {fold.attrs[1]}
+        own.work[axes] += 5 if fold.attrs[0] in EXTREMES else 1
     return own
 
 
@@ -157,12 +157,8 @@ class Estimate:
             width = tiling.width(loop.axis, self.launch) if loop.is_tiled else 1
             trips: float = ceil_div(ceil_div(loop.axis.size, width), tiling.split if is_top else 1)
             if band := band_of(loop, self.launch.row):
-                trips = min(
-                    trips,
-                    band_share(band.low, band.high, loop.axis, band.row) * trips
-                    + 1
-                    + tiling.rows * tiling.groups / width / 2,
-                )
+                visible = band_share(band.low, band.high, loop.axis, band.row) * trips
+                trips = min(trips, visible + 1 + tiling.rows * tiling.groups / width / 2)
             is_whole = loop.is_tiled and width >= loop.axis.size
             for fold in loop.folds:
                 is_by_thread = loop.is_tiled and not is_partial_dot(fold.args[0])

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from eggjit.lower.gpu.loops import Loop
+from eggjit.lower.gpu.tiling import ceil_div
 from eggjit.lower.kernel import Buffer, Kernel, Stage, Store, Value
 from eggjit.lower.masks import Band, comparisons, decided
 
@@ -37,24 +38,24 @@ def plain_stretches(start: Any, stop: Any, size: int, width: int) -> list[Stretc
 def banded_stretches(loop: Loop, band: Band, width: int, block: tuple[Any, int], own: tuple[Any, int]) -> list[Stretch]:
     """`block` and `own` give the first row and the number of rows, for the block and for this warpgroup."""
     size, far = loop.axis.size, loop.axis.size + band.row.size
-    trips = -(-size // width)
+    trips = ceil_div(size, width)
     tile_of = lambda row, distance: lax.div(lax.max(row + clipped(distance, -far, far), 0), width)
     low, high = -far if band.low is None else band.low, far if band.high is None else band.high
     start = 0 if band.low is None else clipped(tile_of(block[0], low), 0, trips - 1)
     stop = trips if band.high is None else clipped(tile_of(block[0] + block[1] - 1, high) + 1, start + 1, trips)
 
     values = tuple(Store(NOWHERE, (), step) for step in loop.steps if isinstance(step, Value))
-    tests = comparisons(Kernel((band.row,), (), (), (), (Stage((), frozenset(), values),))).get(
-        (loop.axis, band.row), {}
-    )
+    as_kernel = Kernel((band.row,), (), (), (), (Stage((), frozenset(), values),))
+    tests = comparisons(as_kernel).get((loop.axis, band.row), {})
     edges = sorted({-far, far, *(clipped(edge, -far, far) for _, edge in tests.values())})
     left, right = max(itertools.pairwise(edges), key=lambda gap: min(gap[1], high) - max(gap[0], low))
     first = start if left == -far else clipped(tile_of(own[0] + own[1] - 1 + width, left), start, stop)
     last = stop if right == far else tile_of(own[0], right)
     last = clipped(clipped(last, 0, size // width), first, stop)
     answers = {test: decided(test, *tests[test], left + 1) for test in tests}
-    stretches = [Stretch(start, first, True), Stretch(first, last, False, answers), Stretch(last, stop, True)]
-    return stretches[left == -far : 2 if right == far and not size % width else 3]
+    before = [] if left == -far else [Stretch(start, first, True)]
+    after = [] if right == far and not size % width else [Stretch(last, stop, True)]
+    return [*before, Stretch(first, last, False, answers), *after]
 
 
 NOWHERE: Buffer = Buffer("", None)  # type: ignore[arg-type]
