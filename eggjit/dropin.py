@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from jax import jit as jax_jit  # bound now, since a script may set `jax.jit = eggjit.jit`
+from jax.tree_util import register_pytree_node
 
 from eggjit import compat, residuals
 from eggjit.diagnostics import error
@@ -62,10 +63,7 @@ def jit(
 
             message = f"`{compat.name_of(function)}` is not verified, since it uses `via`: {VERIFY_WITHOUT_VIA}"
             warnings.warn(message, NotVerified, stacklevel=2)
-        tagged: Any = named(function, tag_for(options))
-        tagged.__signature__ = inspect.signature(function)
-        del tagged.__wrapped__  # or Equinox would take the name from there
-        return via(named(function, call=via(tagged, **static)), **jit_options)
+        return via(held_entry(function, options, static, via), **jit_options)
     fast: Any = jax_jit(shared_entry(function, options, static), **jit_options)
     functools.update_wrapper(fast, function, updated=())  # which keeps the function alive; the entry does not
     vars(fast).update(getattr(function, "__dict__", {}) | vars(fast))
@@ -81,9 +79,9 @@ def is_set(variable: str) -> bool:
     return os.environ.get(variable, "") not in ("", "0")
 
 
-def named(function: Function, tag: str = "", call: Function | None = None) -> Function:
+def named(function: Function, tag: str, call: Function | None = None) -> Function:
     """A new function with the signature and source line of `function`, for JAX's messages."""
-    wrapper = functools.wraps(function, updated=())(lambda *args, **kwargs: (call or function)(*args, **kwargs))
+    wrapper = functools.wraps(function, (), ())(lambda *args, **kwargs: (call or function)(*args, **kwargs))
     wrapper.__name__ = tag + compat.name_of(function)
     return wrapper
 
@@ -93,7 +91,7 @@ def shared_entry(function: Function, options: Options, static: dict[str, Any]) -
     try:
         entry = Entry(weakref.ref(function), options, static)
     except TypeError:  # it takes no weak reference
-        return Entry(lambda: function, options, static)
+        return held_entry(function, options, static)
     if options.rules or str(options.target).endswith(".toml"):  # a new `jit` must see an edited file
         return entry
     with lock:
@@ -103,15 +101,21 @@ def shared_entry(function: Function, options: Options, static: dict[str, Any]) -
 
 
 class Entry:
-    """What the outer `jax.jit` traces."""
+    # What the outer `jax.jit`, or `via`, traces. It goes by the function's name and docstring.
 
-    __slots__ = ("__weakref__", "find", "options", "static")
+    __slots__ = ("__weakref__", "find", "options", "static", "via")
+    __doc__ = property(lambda self: self.find().__doc__)  # type: ignore[assignment]
 
-    def __init__(self, find: Callable[[], Any], options: Options, static: dict[str, Any]):
-        self.find, self.options, self.static = find, options, static
+    def __init__(self, find: Callable[[], Any], options: Options, static: dict[str, Any], via: Function | None = None):
+        self.find, self.options, self.static, self.via = find, options, static, via
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         tag = tag_for(self.options)
+        if self.via:
+            tagged: Any = named(self.find(), tag)
+            tagged.__signature__ = inspect.signature(self.find())
+            del tagged.__wrapped__  # or Equinox would take the name from there
+            return self.via(tagged, **self.static)(*args, **kwargs)
         inner = jax_jit(named(self.find(), tag), **self.static)
         may_recompute = self.options.kernels != "never" and not residuals.is_debugging()
         if may_recompute and residuals.are_wide(inner.trace(*args, **kwargs).jaxpr):
@@ -119,7 +123,10 @@ class Entry:
         return inner(*args, **kwargs)
 
     def __reduce__(self) -> Any:
-        return restored_entry, (self.find(), self.options, self.static)
+        return held_entry, (self.find(), self.options, self.static, self.via)
+
+    def __repr__(self) -> str:
+        return repr(self.find())
 
     @property
     def __wrapped__(self) -> Function:
@@ -131,8 +138,16 @@ class Entry:
         return getattr(self.find(), name, compat.name_of(self.find()))
 
 
-def restored_entry(function: Function, options: Options, static: dict[str, Any]) -> Entry:
-    return Entry(lambda: function, options, static)
+def held_entry(function: Function, options: Options, static: Any, via: Function | None = None) -> Entry:
+    return Entry(lambda: function, options, dict(static), via)
+
+
+# Equinox flattens what it is given: a model's arrays are traced, and the rest is its key for compiled code.
+register_pytree_node(
+    Entry,
+    lambda entry: ((entry.find(),), (entry.options, tuple(entry.static.items()), entry.via)),
+    lambda settings, children: held_entry(children[0], *settings),
+)
 
 
 def tag_for(options: Options) -> str:

@@ -417,6 +417,25 @@ def test_filter_jit():
     assert_same(fast(model, X, "train")[0], f(model, X, "train")[0])
 
 
+def test_filter_jit_traces_a_models_arrays_and_compiles_once():
+    eqx, traces = pytest.importorskip("equinox"), []
+
+    class Model(eqx.Module):
+        weight: jax.Array
+
+        def __call__(self, x):
+            """Its own words."""
+            return traces.append(1) or work(x * self.weight).var()
+
+    for weight in (X, Y):
+        fast = always(Model(weight), via=eqx.filter_jit)
+        assert_same(fast(X), work(X * weight).var())
+    assert len(traces) == 1
+    assert_same(*(jax.tree.leaves(eqx.filter_grad(lambda f: f(X))(f)) for f in (fast, Model(Y))))
+    assert always(Model.__call__, via=eqx.filter_jit).__doc__ == "Its own words."
+    assert_same(always(eqx.filter_vmap(work), via=eqx.filter_jit)(X), jax.vmap(work)(X))
+
+
 def test_nnx_jit():
     nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
     f = lambda model, x, mode: work(model(x))
