@@ -21,6 +21,7 @@ from jax.experimental.xla_metadata import set_xla_metadata
 from eggjit import compat
 from eggjit.ir import DTYPES, OPS, Nest, Node, Program
 from eggjit.ir.foreign import abstract
+from eggjit.ir.types import enough_bits
 
 Names = tuple[str, ...]  # of mesh axes
 RESIZED = ("full", "iota", "view", "move", "pin", "one_hot", "gather")  # besides maps and reductions
@@ -105,6 +106,8 @@ def kernel_call(body: Program, devices: Sequence[Any], lower_region: Callable[..
     """`lower_region(jaxpr, context, *args)` optimizes and lowers the work of one device."""
     steps, outputs = labelled(body) or ([], [])
     inputs, results = [step for step in steps if step.node.op == "input"], [steps[k] for k in outputs]
+    # XLA may partition later, or on another thread, where the user's `enable_x64` does not hold.
+    wide_enough = lambda: enough_bits(step.node.type for step in steps)
     fresh = (f"one{k}" for k in itertools.count())
     spell = lambda side: ", ".join(" ".join(next(fresh) if a is None else f"a{a}" for a in s.axes) for s in side)
 
@@ -117,7 +120,7 @@ def kernel_call(body: Program, devices: Sequence[Any], lower_region: Callable[..
 
         def on_shards(*blocks: Any) -> tuple[Any, ...]:
             run = lambda *xs: run_block(steps, outputs, split, mesh, (xs[uses.index(use)] for use in uses))
-            with compat.plain_settings():
+            with compat.plain_settings(), wide_enough():
                 jaxpr = jax.make_jaxpr(run)(*(compat.plain(jax.typeof(block)) for block in blocks))
             return tuple(compat.bind_lowering(partial(lower_region, jaxpr), blocks, jaxpr.out_avals))
 
@@ -129,7 +132,7 @@ def kernel_call(body: Program, devices: Sequence[Any], lower_region: Callable[..
     rule = f"{spell(inputs)} -> {spell(results)}"
     whole.def_partition(partition, decode_shardings=False, sharding_rule=rule, reduction_factors=reduced)
     # The body is not in the module, so JAX's persistent cache must never take this call for another.
-    with set_xla_metadata(eggjit_call=uuid.uuid4().hex):
+    with set_xla_metadata(eggjit_call=uuid.uuid4().hex), wide_enough():
         jaxpr = jax.make_jaxpr(whole)(*(abstract(step.node.type) for step in inputs))
     lower = lambda context, *args: compat.lower_jaxpr(compat.with_devices(context, devices), jaxpr, args)
     return lambda *xs: compat.bind_lowering(lower, [xs[step.node.attrs[0]] for step in inputs], jaxpr.out_avals)

@@ -104,6 +104,15 @@ def test_positions_and_nans_across_shards():
         np.testing.assert_allclose(got, wanted, rtol=1e-5)
 
 
+def test_x64_that_has_ended_when_xla_partitions():
+    x, y = normal(64), normal(32)
+    args = placed(mesh_of(4, 2), [x, y], [P("a"), P("b")])
+    with jax.enable_x64():
+        traced = always(lambda x, y: jnp.sin(x.astype(float)[:, None] * y + jnp.arange(32)).sum(1)).trace(*args)
+    wanted = np.sin(x.astype(float)[:, None] * y + np.arange(32)).sum(1)
+    np.testing.assert_allclose(np.asarray(traced.lower().compile()(*args)), wanted, rtol=1e-11)
+
+
 def test_kernels_in_a_loop_and_under_an_outside_derivative():
     x, y, v = placed(mesh_of(8), POINTS, [P("a"), P(), P()])
     check(lambda x: lax.fori_loop(0, 2, lambda _, x: x + gaussian(x, POINTS[1], POINTS[2])[:, None] / 9, x), [x])
