@@ -95,3 +95,27 @@ case complex_numbers_stay_with_xla
   jax     (z * z).sum(1)
   with    kernels=always
   kernels 0
+
+case powers_and_remainders_fuse
+  given   x: f32[600], y: f32[600]
+  jax     ((((x[:, None] - y) % 3) ** 2.0 + 1) ** -1.5).sum(1)
+  kernels 1
+  lacks   f32[600, 600]
+
+case angles_and_whole_exponents_fuse
+  given   x: f32[600], y: f32[600]
+  jax     (jnp.arctan2(x[:, None], y) * jnp.abs(y) ** (jnp.arange(600) % 3)[:, None]).max(1)
+  kernels 1
+  lacks   f32[600, 600]
+
+case mask_is_never_stored_for_a_product
+  given   t: f32[900], w: f32[900]
+  jax     (t[:, None] <= t).astype(w.dtype) @ w
+  kernels 1
+  lacks   [900, 900]
+
+case thin_products_fuse
+  given   x: f32[20000, 16], a: f32[16, 16], b: f32[16, 16]
+  jax     jnp.tanh(jnp.tanh(x @ a) @ b).max(1)
+  kernels 1
+  lacks   = einsum(

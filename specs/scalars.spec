@@ -222,3 +222,20 @@ case masked_twice
   given   x: f32[8, 8]
   jax     jnp.tril(jnp.tril(x))
   uses    select_twice
+
+case whole_power
+  given   x: f32[9000]
+  jax     x**2.0 + x**-3.0
+  uses    whole_power
+  lacks   = pow(
+
+case half_power
+  given   x: bf16[9000]
+  jax     x**-1.5
+  uses    half_power
+  lacks   = pow(
+
+case other_powers_stay
+  given   x: f32[64]
+  jax     x**0.75 + x**40.0
+  never   whole_power, half_power

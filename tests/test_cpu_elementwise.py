@@ -31,7 +31,8 @@ BINARY = {op: getattr(lax, op) for op in ("sub", "div", "rem", "eq", "ne", "lt",
     **{f"bit_{op}": getattr(lax, f"bitwise_{op}") for op in ("and", "or", "xor")},
     **{op: getattr(lax, op) for op in ("shift_left", "shift_right_logical", "shift_right_arithmetic")},
 }
-MATH = {op: getattr(np, op) for op in ("exp", "exp2", "expm1", "log", "log1p", "tanh", "sin", "cos")} | {
+MATH = {op: getattr(np, op) for op in ("exp", "exp2", "expm1", "log", "log1p", "tanh", "sin", "cos", "tan")} | {
+    **{op: getattr(np, f"arc{op[1:]}") for op in ("asin", "acos", "atan")},
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "logistic": lambda x: 1 / (1 + np.exp(-x)),
     "erf": np.vectorize(math.erf),
@@ -145,12 +146,24 @@ def test_integer_pow_rounds_each_product(dtype):
         assert_same(actual, expected[n], n)
 
 
+def many_pairs(dtype):
+    rng, x = np.random.default_rng(4), whole_range(dtype)
+    multiples = np.round(rng.lognormal(4, 6, len(x))) * x  # whose quotients round either way
+    ys = [rng.permutation(x), x * rng.normal(size=len(x)), rng.normal(size=len(x)) * 3, rng.integers(-9, 9, len(x)), x]
+    x, y = np.concatenate([np.stack([x] * 4 + [multiples]), ys]).reshape(2, -1).astype(NUMPY[dtype])
+    is_normal = lambda z: ~(abs(z) < np.finfo(z.dtype).tiny) | (z == 0)
+    return np.concatenate([np.stack([x, y])[:, is_normal(x) & is_normal(y)], pairs(dtype)], 1)
+
+
 @pytest.mark.parametrize("dtype", ["f32", "f64"])
-def test_pow(dtype):
-    x, y = pairs(dtype)
-    limits = np.finfo(x.dtype)
-    expected = np.power(x.astype(np.float64), y).astype(x.dtype)
-    np.testing.assert_allclose(run_op("pow", x, y), expected, rtol=limits.eps, atol=limits.tiny)
+@pytest.mark.parametrize(("op", "meaning", "bound"), [("pow", np.power, 1), ("atan2", np.arctan2, 3), ("rem", np.fmod, 0)])
+def test_functions_of_two_arguments(op, meaning, bound, dtype):
+    x, y = many_pairs(dtype)
+    actual, exact = run_op(op, x, y), meaning(x.astype(np.float64 if op == "pow" else np.longdouble), y)
+    is_tiny = (op == "rem") & (abs(y) < np.finfo(y.dtype).tiny / np.finfo(y.dtype).eps)  # a step may be subnormal
+    error = np.where(is_tiny, 0, ulps(actual, exact))
+    assert error.max() <= bound, f"at {x[error.argmax()]!r}, {y[error.argmax()]!r}"
+    assert_same(actual[(exact == 0) & ~is_tiny], exact[(exact == 0) & ~is_tiny].astype(x.dtype))
 
 
 @pytest.mark.parametrize("lanes", [1, 2, 7, 8, 13, 64])
@@ -187,6 +200,7 @@ def whole_range(dtype, count=1 << 15):
     marks = [powers, powers * np.log(2), 2.0**powers, quadrants * np.pi / 2, [0, 9.19, 20, limits.max, np.inf, np.nan]]
     marks = np.concatenate(marks).astype(numpy)
     marks = np.concatenate([marks, np.nextafter(marks, np.inf), np.nextafter(marks, 0)])
+    any_bits = any_bits[any_bits == any_bits]  # C treats a signalling NaN in its own way
     x = np.concatenate([any_bits, *busy, marks, -marks]).astype(numpy)
     return x[~(abs(x) < limits.tiny) | (x == 0)]
 

@@ -19,9 +19,16 @@ ANYTHING = math.inf  # as an error: the element may have any value
 NOT_FINITE = math.nan  # as an error: it may be NaN or either infinity
 
 # Roundings in one elementwise op. The others make none.
-ROUNDINGS = {"add": 1, "sub": 1, "convert": 1, "sqrt": 1, "rsqrt": 2, "erfc": 8} | dict.fromkeys(
-    ("exp", "exp2", "expm1", "log", "log1p", "tanh", "logistic", "erf", "sin", "cos", "pow"), 4
-)
+ROUNDINGS = {"add": 1, "sub": 1, "convert": 1, "sqrt": 1, "rsqrt": 2, "erfc": 8}
+ROUNDINGS |= dict.fromkeys(("exp", "exp2", "expm1", "log", "log1p", "tanh", "logistic", "erf", "pow"), 4)
+ROUNDINGS |= dict.fromkeys(("sin", "cos", "tan", "asin", "acos", "atan", "atan2"), 4)
+# Where a pole or a step may lie within the operands' errors.
+BREAKS: dict[str, Callable[[Sequence[Array], Sequence[Array]], Array]] = {
+    "rem": lambda xs, errors: (errors[0] > 0) | (errors[1] > 0),
+    "pow": lambda xs, errors: (errors[0] > 0) & (abs(xs[0]) <= errors[0]),
+    "tan": lambda xs, errors: abs(np.cos(xs[0])) <= errors[0],
+    "atan2": lambda xs, errors: (errors[0] + errors[1] > 0) & (abs(xs[0]) <= errors[0]) & (xs[1] <= errors[1]),
+}
 KEEP_NOT_FINITE = {"add", "sub", "neg", "abs"}
 
 
@@ -138,10 +145,8 @@ def monotone(node: Node, xs: Sequence[Bounded], value: Array) -> Bounded:
         spread = spread + count * (unit * (magnitude(value) + spread) + tiny)
         error = np.where(np.isfinite(value), short_of_overflow(value, spread), error)
     lost = either([~np.isfinite(x.error) for x in xs])
-    if node.op in ("pow", "rem"):  # a pole or a step may lie between the ends
-        lost |= (
-            either([e > 0 for e in errors]) if node.op == "rem" else (errors[0] > 0) & (abs(centres[0]) <= errors[0])
-        )
+    if node.op in BREAKS:
+        lost |= BREAKS[node.op](centres, errors)
     result = plain(value, np.where(lost, ANYTHING, error))
     if node.op not in KEEP_NOT_FINITE:
         return result

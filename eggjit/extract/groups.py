@@ -11,6 +11,7 @@ from eggjit.ir import OPS
 
 MAX_MEMBERS = 96
 MAX_PASSES = 16
+THIN = 64  # multiplications for each element of an array
 
 Rows = tuple[int, ...]  # a node's loop for each row axis
 
@@ -43,10 +44,20 @@ def row_choices(flow: Flow, seed: int) -> Iterator[Rows]:
     return (rows for rows in dict.fromkeys([kept, *reversed(prefixes), *others]) if rows)
 
 
+def operands_of(flow: Flow, product: int) -> list[int]:
+    """The arrays behind a matrix product, with any mask that XLA would have to store for it."""
+    masks = [k for k in flow.nodes[product].args if k in flow.inlined and flow.stored[k]]
+    return masks + [source for source, _ in flow.sources[product]]
+
+
 def is_bulk(flow: Flow, product: int, array: int) -> bool:
-    """Whether an operand or the result of a matrix product is much its largest array, and so worth not storing."""
-    others = [k for k in (product, *(source for source, _ in flow.sources[product])) if k != array]
-    return all(1.5 * flow.nodes[k].type.size <= flow.nodes[array].type.size for k in others)
+    """Whether an operand or the result of a matrix product is worth not storing.
+
+    It is if it is much the largest array, or if the product is so thin that its time goes to moving arrays.
+    """
+    size, others = flow.nodes[array].type.size, [k for k in (product, *operands_of(flow, product)) if k != array]
+    is_thin = flow.points(product) <= THIN * size
+    return all(flow.nodes[k].type.size <= size * (2 if is_thin else 2 / 3) for k in others)
 
 
 def rows_in(reads: Reads, rows: Rows) -> Rows | None:

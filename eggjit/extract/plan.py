@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from eggjit.extract.cost import Estimate, estimate, holding, node_estimates
 from eggjit.extract.flow import Flow
-from eggjit.extract.groups import Group, Grower, Policy, Rows, is_bulk, row_choices
+from eggjit.extract.groups import Group, Grower, Policy, Rows, is_bulk, operands_of, row_choices
 from eggjit.extract.placement import Body, body_of
 from eggjit.ir import OPS, Builder, Program
 from eggjit.lower import address_of, scheduled
@@ -16,7 +16,7 @@ from eggjit.lower.kernel import Schedule
 from eggjit.rules import RuleSet
 from eggjit.targets import Target
 
-MARGIN = 1.25  # by which a kernel must be estimated to beat XLA
+MARGIN = 0.25  # of its own time that a kernel must be estimated to save
 LEAST_SAVING = 8  # launches; a kernel that saves less is not worth compiling
 MAX_ATTEMPTS = 3
 
@@ -77,9 +77,8 @@ class Search:
         flow = self.flow
         solid = [k for k in reversed(range(len(flow.nodes))) if flow.spaces[k] and k not in flow.inlined]
         for k in solid:
-            arrays = [k, *(source for source, _ in flow.sources[k])]
             is_large = flow.points(k) * 64 / flow.target.map_rate > self.least
-            is_open = not flow.is_matmul[k] or any(is_bulk(flow, k, array) for array in arrays[1:])
+            is_open = not flow.is_matmul[k] or any(is_bulk(flow, k, array) for array in operands_of(flow, k))
             if OPS[flow.nodes[k].op].reducer and is_large and is_open:
                 yield k
         yield from solid if self.planner.always else ()
@@ -115,7 +114,8 @@ class Search:
             if bound > (least := best.saving if best else self.least):
                 choice = self.priced(group, recipe)
                 has_failed |= choice is None
-                best = choice if choice and choice.saving > least else best
+                if choice and choice.saving > max(least, self.least + MARGIN * choice.schedule.seconds):
+                    best = choice
         return best, has_failed
 
     def replaced_seconds(self, group: Group) -> float:
@@ -138,9 +138,8 @@ class Search:
         edges = [k for k in (*body.operands, *group.outputs) if not self.planner.always and not flow.stored[k]]
         exposed = sum(flow.target.traffic(flow.nodes[k].type.bytes) for k in edges if flow.nodes[k].op != "reshape")
         exposed += sum(holding(flow.nodes[k].type, flow.target) for k in {*edges, *group.outputs})
-        return Choice(
-            group, body, schedule, self.replaced_seconds(group) + inlined - exposed - MARGIN * schedule.seconds, recipe
-        )
+        saving = self.replaced_seconds(group) + inlined - exposed - schedule.seconds
+        return Choice(group, body, schedule, saving, recipe)
 
     def makes_cycle(self, group: Group) -> bool:
         """Whether an input needs a chosen kernel that needs this one."""

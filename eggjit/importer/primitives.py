@@ -1,6 +1,7 @@
 """What each JAX primitive on arrays becomes."""
 
 from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -227,6 +228,19 @@ def one_minus_square(b: ArrayBuilder, args: list[int], out: Type) -> int:
     return b.add("mul", [b.add(op, [b.full(1, out), *args]) for op in ("add", "sub")])
 
 
+def power(b: ArrayBuilder, args: list[int], out: Type) -> int:
+    """JAX converts an integer exponent as it lowers."""
+    return b.map("pow", [args[0], b.convert(args[1], out.dtype)], out)
+
+
+def polynomial(b: ArrayBuilder, args: list[int], out: Type, **_: Any) -> int:
+    x, *coefficients = args
+    step = lambda total, c: b.map("add", [b.map("mul", [total, x], out), c], out)
+    if len(coefficients) < 2:
+        raise NotModelled
+    return reduce(step, reversed(coefficients))
+
+
 def position(op: str) -> Callable[..., int]:
     return lambda b, args, out, axes, index_dtype: b.add(op, args, int(axes[0]), DTYPE_NAMES[np.dtype(index_dtype)])
 
@@ -249,6 +263,8 @@ TRANSLATIONS: dict[str, tuple[Callable[..., Any], str]] = {
     ),
     "clamp": (lambda b, args, out: b.map("minimum", [b.map("maximum", args[:2], out), args[2]], out), ""),
     "one_minus_square": (one_minus_square, ""),
+    "pow": (power, ""),
+    "polynomial": (polynomial, "unroll"),
     "select_n": (select, ""),
     "iota": (iota, "dimension dtype shape"),
     "broadcast_in_dim": (

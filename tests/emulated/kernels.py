@@ -58,7 +58,7 @@ def main(cases):
         plgpu.kernel = emulated(Path(dump), sharding, plgpu.kernel)
         tests.run = lambda kernel, schedule, args: tests.gpu.call(kernel, schedule.settings, args)
         tests.HAS_GPU = True
-        tests.MAPS = {name: row for name, row in tests.MAPS.items() if name not in ("sin", "cos")}  # they use a stack
+        tests.MAPS = {name: row for name, row in tests.MAPS.items() if name not in ("sin", "cos", "tan")}  # stack users
         for name, dtype, *numbers in (text.split(":") for text in cases):
             if name == "maps":
                 tests.test_every_elementwise_op(dtype, False)

@@ -1,6 +1,6 @@
 """Vector math in f32 and f64. docs/cpu-math.md lists the error bounds.
 
-Each polynomial is a minimax fit for the relative error of the final result. Its coefficients, lowest power
+Each polynomial is a near-minimax fit for the relative error of the final result. Its coefficients, lowest power
 first, were rounded one at a time, refitting the rest after each.
 """
 
@@ -47,6 +47,14 @@ _POLYNOMIALS = {
     ("cos", "f32"): (-0.5, 0.04166664, -0.001388713, 2.4412086e-05),
     ("cos", "f64"): (-0.5, 0.041666666666666574, -0.0013888888888869719, 2.4801587286728948e-05,
                      -2.7557313557942063e-07, 2.087561555992605e-09, -1.1354089307498097e-11),
+    # (atan t - t) / t^3 in t^2, for t in [0, 1]
+    ("atan", "f32"): (-0.33333126, 0.19993135, -0.14205821, 0.10645326, -0.07508143, 0.04269273, -0.016049758,
+                      0.002841484),
+    ("atan", "f64"): (-0.33333333333331583, 0.1999999999971772, -0.14285714269508723, 0.11111110632519945,
+                      -0.09090900526802216, 0.07692205738901457, -0.0666580921875936, 0.058770430979069886,
+                      -0.05238210471541089, 0.04670950325311018, -0.04085892083728984, 0.03395100757075018,
+                      -0.025671478062229917, 0.016820883866726817, -0.009065792879463718, 0.00379107896597057,
+                      -0.0011398617770397238, 0.00021750651076053184, -1.9679704878205957e-05),
     # (erf x - x) / x in x^2, for |x| <= 1
     ("erf", "f32"): (0.12837917, -0.37612626, 0.11283579, -0.026853347, 0.005187162, -0.0007997853, 7.806904e-05),
     # log2 erfc x in x - 1, for x in [1, 4]
@@ -230,14 +238,41 @@ def _sinusoid(name: str, x: Real) -> Real:
     sign = b.binary("xor", sign, x.bits()) if name == "sin" else sign
     result = x.from_bits(b.binary("xor", result.bits(), b.binary("and", sign, 1 << (width - 1))))
 
-    # Beyond this size three parts of pi are too few. Choose by lane, so that no value depends on its neighbours.
-    huge = size.compare("oge", 2.0 ** (17 if width == 32 else 30))
-    slot = b.variable(x.vector.type)
-    b.store(slot, result.vector)
-    mask = b.assign(f"bitcast {huge.typed} to i{huge.lanes}")
-    with b.when(b.assign(f"icmp ne i{huge.lanes} {mask}, 0")):
-        b.store(slot, result.where(huge, _libm(name, x)).vector)
-    return x.lift(b.load(slot, x.vector.dtype, x.vector.lanes))
+    return _libm_where(size.compare("oge", 2.0 ** (17 if width == 32 else 30)), result, name, x)  # pi has too few parts
+
+
+def _atan2(y: Real, x: Real) -> Real:
+    low, high = abs(y).call("minimum", abs(x)), abs(y).call("maximum", abs(x))
+    t = (low / high).where(low.compare("oeq", high), 1).where(high.compare("oeq", 0), 0)
+    angle = (_polynomial("atan", t * t) * (t * t)).fma(t, t)
+    angle = angle.where(abs(y).compare("ogt", abs(x)), -angle + math.pi / 2)
+    return angle.where(x.builder.compare("slt", x.bits(), 0), -angle + math.pi).call("copysign", y)
+
+
+def _other_leg(x: Real) -> Real:
+    return (-x).fma(x, 1).call("sqrt")
+
+
+def _pow(x: Real, y: Real) -> Real:
+    """e^(y log |x|) in f64, whose spare bits cover what the exponential does to the product's error."""
+    if x.vector.dtype == "f64":
+        return _libm("pow", x, y)
+    b, cast = x.builder, lambda how, z, dtype: Real(x.builder, x.builder.cast(how, z.vector, dtype))
+    both, is_whole = partial(b.binary, "and"), lambda z: z.call("trunc").compare("oeq", z)
+    result = cast("fptrunc", _exp(cast("fpext", y, "f64") * _log(cast("fpext", abs(x), "f64"))), "f32")
+    result = result.where(both(abs(x).compare("oeq", 1), y.compare("ord", y)), 1)
+    result = result.where(both(is_whole(y), b.binary("xor", is_whole(y * 0.5), -1)), result.call("copysign", x))
+    has_no_root = both(both(x.compare("olt", 0), x.compare("ogt", -math.inf)), b.binary("xor", is_whole(y), -1))
+    return result.where(has_no_root, math.nan).where(b.binary("or", x.compare("oeq", 1), y.compare("oeq", 0)), 1)
+
+
+def _rem(x: Real, y: Real) -> Real:
+    """Exact while the quotient is a whole float. Rounding can make it one too large, and never too small."""
+    quotient = (abs(x) / abs(y)).call("trunc")
+    rest = (-quotient).fma(abs(y), abs(x))
+    rest = rest.where(rest.compare("olt", 0), rest + abs(y)).call("copysign", x)
+    is_hard = x.builder.binary("or", quotient.compare("oge", 2.0**x.format.nmant), rest.compare("uno", rest))
+    return _libm_where(is_hard, rest, "fmod", x, y)
 
 
 def _erf(x: Real) -> Real:
@@ -282,6 +317,16 @@ def _libm(name: str, x: Real, *others: Real) -> Real:
     return x.lift(b.load(slots[0], dtype, lanes))
 
 
+def _libm_where(is_hard: Vector, result: Real, name: str, *operands: Real) -> Real:
+    """Chooses by lane, so that no value depends on its neighbours. It costs little if no lane is hard."""
+    b, slot = result.builder, result.builder.variable(result.vector.type)
+    b.store(slot, result.vector)
+    mask = b.assign(f"bitcast {is_hard.typed} to i{is_hard.lanes}")
+    with b.when(b.assign(f"icmp ne i{is_hard.lanes} {mask}, 0")):
+        b.store(slot, result.where(is_hard, _libm(name, *operands)).vector)
+    return result.lift(b.load(slot, result.vector.dtype, result.vector.lanes))
+
+
 FUNCTIONS: dict[str, Callable[..., Real]] = {
     "exp": _exp,
     "exp2": _exp2,
@@ -292,9 +337,14 @@ FUNCTIONS: dict[str, Callable[..., Real]] = {
     "log1p": _log1p,
     "sin": partial(_sinusoid, "sin"),
     "cos": partial(_sinusoid, "cos"),
+    "tan": lambda x: _sinusoid("sin", x) / _sinusoid("cos", x),
+    "asin": lambda x: _atan2(x, _other_leg(x)),
+    "acos": lambda x: _atan2(_other_leg(x), x),
+    "atan": lambda x: _atan2(x, x.lift(1)),
+    "atan2": _atan2,
     "erf": _erf,
     "erfc": _erfc,
     "rsqrt": _rsqrt,
-    "pow": partial(_libm, "pow"),
-    "rem": partial(_libm, "fmod"),
+    "pow": _pow,
+    "rem": _rem,
 }

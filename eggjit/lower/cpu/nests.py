@@ -146,9 +146,10 @@ def slots(value: Value) -> tuple[float, float]:
     op, dtype = value.op, value.dtype
     if op in ("div", "rem") and KINDS[dtype] != "f":
         return (8.0, 0.0) if value.args[1].op == "constant" else (4.0, tuning.INTEGER_DIVISION)
-    if op in ("pow", "rem") or (op in ("erf", "erfc") and dtype == "f64"):
+    if op in ("pow", "erf", "erfc") and dtype == "f64":
         return 4.0, tuning.LIBRARY_CALL
-    return value.work + tuning.ROUNDING * (dtype in ("f16", "bf16") and op not in STRUCTURAL), 0.0
+    work = tuning.REMAINDER if op == "rem" else value.work
+    return work + tuning.ROUNDING * (dtype in ("f16", "bf16") and op not in STRUCTURAL), 0.0
 
 
 @lru_cache(maxsize=64)

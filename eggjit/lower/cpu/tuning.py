@@ -19,6 +19,7 @@ GATHER = 3.0  # for each lane
 SCATTER = 6.0  # for each lane
 SHUFFLED = 0.6  # for each lane of a vector that is transposed in registers
 LIBRARY_CALL = 150.0  # for each lane
+REMAINDER = 20.0  # of floats, for which XLA calls the library
 INTEGER_DIVISION = 16.0  # for each lane
 ROUNDING = 4.0  # after an op on 16-bit floats
 LATENCY = 10.0  # of one step of an accumulator, with some slack

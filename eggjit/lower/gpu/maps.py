@@ -21,7 +21,8 @@ from eggjit.lower.kernel import Value
 # What Mosaic lowers as the IR means it, for every type.
 NATIVE = {"add", "sub", "neg", "abs", "maximum", "minimum", "select", "eq", "ne", "lt", "le", "gt", "ge"}
 NATIVE |= {"bit_not", "bit_and", "bit_or", "bit_xor"}
-SAME_NAME = ("floor", "ceil", "sqrt", "exp", "expm1", "log", "log1p", "tanh", "erf", "erfc", "sin", "cos")
+SAME_NAME: tuple[str, ...] = ("floor", "ceil", "sqrt", "exp", "expm1", "log", "log1p", "tanh", "erf", "erfc")
+SAME_NAME += ("sin", "cos", "tan", "asin", "acos", "atan", "atan2")
 LIBRARY = {
     **{name: getattr(libdevice, name) for name in SAME_NAME},
     "round_even": libdevice.roundeven,
