@@ -104,3 +104,26 @@ case scatter_over_a_whole_axis
   jax     x.at[:, jnp.arange(32)].add(u)
   uses    scatter_in_order
   lacks   scatter_add
+
+case nearest_neighbours_need_no_sort
+  given   d: f32[40, 500]
+  jax     jnp.argsort(d, 1)[:, 1:4]
+  uses    slice_of_argsort
+  gives   argsort(d, 1, 1, 4, 'i32')
+
+case greatest_values_need_no_sort
+  given   d: f32[40, 500]
+  jax     jnp.sort(d, 1)[:20, -3:]
+  uses    slice_of_sort
+  has     1, 497, 500)
+
+case sort_that_is_needed_whole_runs_once
+  given   d: f32[40, 500]
+  jax     jnp.sort(d, 1)[:, :1] + jnp.sort(d, 1)
+  never   slice_of_sort
+
+case most_of_a_large_map
+  given   x: f32[600]
+  jax     jnp.exp(x[:, None] - x)[:, 1:].sum(1)
+  uses    slice_through
+  lacks   f32[600, 600]

@@ -122,3 +122,14 @@ case sparse_matrix
   jax     jnp.zeros((256, 256)).at[i, j].add(w) @ x
   uses    sparse_product
   lacks   f32[256, 256]
+
+case filled_diagonal_is_a_mask
+  given   x: f32[600]
+  jax     jnp.fill_diagonal(jnp.abs(x[:, None] - x), jnp.inf, inplace=False).min(1)
+  uses    write_is_mask, scatter_by_iota
+  lacks   f32[600, 600]
+
+case write_into_an_argument_stays
+  given   x: f32[60, 60]
+  jax     x.at[jnp.diag_indices(60)].set(1)
+  never   write_is_mask

@@ -71,3 +71,9 @@ case reshape_through_einsum
   given   a: f32[512, 8], b: f32[8, 256]
   jax     (a @ b).reshape(512, 32, 8)
   fires   reshape_through_einsum
+
+case fold_of_reshape
+  given   x: f32[600]
+  jax     jnp.sin(x[:, None] - x).ravel().max()
+  uses    fold_of_reshape
+  lacks   f32[600, 600]

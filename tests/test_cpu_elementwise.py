@@ -32,7 +32,9 @@ BINARY = {op: getattr(lax, op) for op in ("sub", "div", "rem", "eq", "ne", "lt",
     **{op: getattr(lax, op) for op in ("shift_left", "shift_right_logical", "shift_right_arithmetic")},
 }
 MATH = {op: getattr(np, op) for op in ("exp", "exp2", "expm1", "log", "log1p", "tanh", "sin", "cos", "tan")} | {
-    **{op: getattr(np, f"arc{op[1:]}") for op in ("asin", "acos", "atan")},
+    **{op: getattr(np, f"arc{op[1:]}") for op in ("asin", "acos", "atan", "asinh", "acosh", "atanh")},
+    "sinh": np.sinh,
+    "cosh": np.cosh,
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "logistic": lambda x: 1 / (1 + np.exp(-x)),
     "erf": np.vectorize(math.erf),
@@ -156,7 +158,9 @@ def many_pairs(dtype):
 
 
 @pytest.mark.parametrize("dtype", ["f32", "f64"])
-@pytest.mark.parametrize(("op", "meaning", "bound"), [("pow", np.power, 1), ("atan2", np.arctan2, 3), ("rem", np.fmod, 0)])
+@pytest.mark.parametrize(
+    ("op", "meaning", "bound"), [("pow", np.power, 1), ("atan2", np.arctan2, 3), ("rem", np.fmod, 0)]
+)
 def test_functions_of_two_arguments(op, meaning, bound, dtype):
     x, y = many_pairs(dtype)
     actual, exact = run_op(op, x, y), meaning(x.astype(np.float64 if op == "pow" else np.longdouble), y)

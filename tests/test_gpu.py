@@ -278,6 +278,7 @@ SPECIAL += [2.0**31, -(2.0**31), 1e30, np.inf, -np.inf, np.nan]
 ULPS = {"exp": 2, "exp2": 2, "expm1": 2, "log": 1, "log1p": 1, "tanh": 2, "logistic": 4, "erf": 2, "erfc": 4}
 ULPS |= {"sin": 2, "cos": 2, "rsqrt": 2, "pow": 4, "div": 2, "integer_pow": 4}
 ULPS |= {"asin": 2, "acos": 2, "atan": 2, "tan": 4, "atan2": 4}
+ULPS |= dict.fromkeys(("sinh", "cosh", "asinh", "acosh", "atanh"), 4)
 
 
 @pytest.mark.parametrize(

@@ -36,6 +36,10 @@ CASES = {
     "positions": (lambda x: (x.argmax(0), x.argmin(1)), np.float32([[1, 1, 0], [np.nan, 1, 0], [2, 0, 0]])),
     "gather": (lambda x, k: (x[k], x[:, k], x[k, k], x.at[k].get(mode="fill")), f32(4, 4), i32(3, 0, -1, 9)),
     "scatter_add": (lambda x, k, u: x.at[k].add(u), f32(4, 2), i32(3, 0, 3, 9), f32(4, 2)),
+    "scatter_set": (lambda x, k, u: x.at[k].set(u), f32(4, 2), i32(3, 0, -2, 9), f32(4, 2)),
+    "sorts": (lambda x: (jnp.sort(x, 0), jnp.argsort(x), lax.sort_key_val(x[0], jnp.arange(5))), f32(3, 5).round()),
+    "cases": (lambda k, x: lax.select_n(k, x, -x, x * x), i32(0, 1, 2, 1), f32(4)),
+    "powers": (lambda x: (x ** jnp.arange(4), jnp.log2(x * x), jnp.sinc(x)), f32(4)),
     "triangular_solve": (
         lambda a, b: [
             lax.linalg.triangular_solve(m, b, left_side=True, lower=low, transpose_a=t, unit_diagonal=u)
@@ -46,7 +50,7 @@ CASES = {
     "scan": (lambda x, w: lax.scan(lambda c, r: (jnp.tanh(c * w + r), c), x[0], x, reverse=True), f32(5, 3), f32(3)),
     "while_loop": (lambda x, top: lax.while_loop(lambda c: (c * c).sum() < top, lambda c: c * 2, x), f32(3), 99.0),
     "cond": (lambda k, x: [lax.switch(k + d, [jnp.sin, jnp.cos, jnp.abs], x) for d in (-4, 0, 4)], 1, f32(3)),
-    "primitive": (lambda x: (jnp.sort(x), lax.top_k(x, 2), x.at[1].mul(3.0), lax.cummax(x)), f32(6)),
+    "primitive": (lambda x: (jnp.sort(x, stable=False), lax.top_k(x, 2), x.at[1].mul(3.0), lax.cummax(x)), f32(6)),
     "random": (lambda seed: jax.random.uniform(jax.random.fold_in(jax.random.key(seed), 1), (4,)), 7),
     "complex": (lambda z: (z * (1 - 2j) / z[::-1] - z).sum(), (f32(4) + 1j * f32(4)).astype(np.complex64)),
     "empty": (lambda x: (x.sum(0), x + 1), f32(0, 3)),
@@ -114,6 +118,19 @@ def test_ops_that_only_the_optimizer_makes():
     expected = [jax.nn.one_hot(args[0], 4, dtype=bool), args[1]]
     assert_close(evaluate(program, args), expected)
     assert_close(program(*args), expected)
+
+
+@pytest.mark.parametrize("dtype", ["f32", "bf16"])
+@pytest.mark.parametrize("run", ["0, 5", "2, 3", "75, 80", "72, 77", "30, 50"])
+def test_a_run_of_a_sort_orders_ties_zeros_and_nans_as_the_whole_does(run, dtype):
+    values = [np.nan, -np.nan, np.inf, -np.inf, 0.0, -0.0, 1.0, -1.0]
+    rng = np.random.default_rng(0)
+    x = np.stack([rng.choice(rng.choice(values, 3), 80) for _ in range(40)]).reshape(2, 20, 80).swapaxes(1, 2)
+    text = f"def main(x: {dtype}[2, 80, 20]):\n    return sort(x, 1, {run}), argsort(x, 1, {run}, 'i32')"
+    program, x, ranks = eggjit.parse(text), x.astype(DTYPES[dtype]), slice(*map(int, run.split(",")))
+    for results in (program(x), evaluate(program, [x])):
+        np.testing.assert_array_equal(np.float32(results[0]), np.float32(jnp.sort(x, 1)[:, ranks]))
+        np.testing.assert_array_equal(results[1], jnp.argsort(x, 1)[:, ranks])
 
 
 def test_every_op_is_tested():

@@ -22,6 +22,7 @@ NOT_FINITE = math.nan  # as an error: it may be NaN or either infinity
 ROUNDINGS = {"add": 1, "sub": 1, "convert": 1, "sqrt": 1, "rsqrt": 2, "erfc": 8}
 ROUNDINGS |= dict.fromkeys(("exp", "exp2", "expm1", "log", "log1p", "tanh", "logistic", "erf", "pow"), 4)
 ROUNDINGS |= dict.fromkeys(("sin", "cos", "tan", "asin", "acos", "atan", "atan2"), 4)
+ROUNDINGS |= dict.fromkeys(("sinh", "cosh", "asinh", "acosh", "atanh"), 4)
 # Where a pole or a step may lie within the operands' errors.
 BREAKS: dict[str, Callable[[Sequence[Array], Sequence[Array]], Array]] = {
     "rem": lambda xs, errors: (errors[0] > 0) | (errors[1] > 0),
@@ -107,6 +108,8 @@ def moved(node: Node, xs: Sequence[Bounded], value: Array) -> Bounded:
     data, indices = (xs[:1], xs[1:]) if node.op == "gather" else (xs, [])
     if node.op == "pad":
         data = [xs[0], masked(xs[1])]
+    if node.op == "scatter_set":
+        data, indices = [masked(xs[0]), masked(xs[1])], xs[2:]
     error, reach, live = (apply(node, [*part, *(i.value for i in indices)]) for part in list(zip(*data))[1:])
     return Bounded(value, np.full(value.shape, ANYTHING) if any(i.error.any() for i in indices) else error, reach, live)
 
@@ -183,6 +186,18 @@ def extreme(node: Node, xs: Sequence[Bounded], value: Array) -> Bounded:
         spread = finite_part(np.maximum(high - middle, middle - low)).reshape(value.shape)
         spread = spread + flushed_tie(value, subnormal_size(x.value).max(axes, initial=0))
     return plain(value, np.where(np.isfinite(x.error).all(axes), spread, ANYTHING))
+
+
+def ranked(node: Node, xs: Sequence[Bounded], value: Array) -> Bounded:
+    """A sorted value moves no further than the ends of the intervals do. Any doubt may change a position."""
+    (x,), axis = xs, node.attrs[0]
+    if node.op == "argsort":
+        return plain(value, np.where((x.error != 0).any(axis, keepdims=True), ANYTHING, 0.0))
+    centre, error = widened(x.value), finite_part(x.error)
+    low, middle, high = (apply(node, [centre + k * error]) for k in (-1, 0, 1))
+    spread = finite_part(np.maximum(high - middle, middle - low))
+    spread = spread + flushed_tie(value, subnormal_size(x.value).max(axis, keepdims=True))
+    return plain(value, np.where(np.isfinite(x.error).all(axis, keepdims=True), spread, ANYTHING))
 
 
 # Sums of products
@@ -268,6 +283,7 @@ def counted(node: Node, xs: Sequence[Bounded], value: Array) -> Bounded:
 
 FOR_ANY_TYPE: dict[str, Rule] = {
     **dict.fromkeys(("view", "reshape", "slice", "pad", "concatenate", "move", "pin", "gather"), moved),
+    "scatter_set": moved,
     "select": selected,
     "convert": converted,
 }
@@ -276,6 +292,7 @@ FOR_FLOATS: dict[str, Rule] = {
     **dict.fromkeys(("mul", "div", "square", "integer_pow"), multiplied),
     **dict.fromkeys(("einsum", "reduce_sum", "reduce_prod", "scatter_add"), summed),
     **dict.fromkeys(("reduce_max", "reduce_min", "argmax", "argmin"), extreme),
+    **dict.fromkeys(("sort", "argsort"), ranked),
     **dict.fromkeys(("eq", "ne"), equated),
     "triangular_solve": solved,
 }

@@ -120,6 +120,19 @@ def position(dice: Dice, y: Type, count: int) -> Signature:
     return [Type(x.shape, dice.dtype())], (axis, y.dtype)
 
 
+def sort(dice: Dice, y: Type, _: int) -> Signature:
+    shape, axis = list(y.shape or (1,)), dice.rng.randrange(len(y.shape) or 1)
+    start, after = (dice.rng.choice([0, 0, 1, 8 * shape[axis] + 8]) for _ in range(2))
+    stop = start + shape[axis]
+    shape[axis] = stop + after
+    return [Type(tuple(shape), y.dtype)], (axis, start, stop)
+
+
+def argsort(dice: Dice, y: Type, count: int) -> Signature:
+    (x,), run = sort(dice, y, count)
+    return [Type(x.shape, dice.dtype())], (*run, y.dtype)
+
+
 def labelled(spec: Spec, dice: Dice, y: Type) -> list[Type]:
     sizes = dict(zip(spec.output, y.shape)) | {label: dice.length() for label in spec.summed}
     return [Type(tuple(sizes[label] for label in labels), y.dtype) for labels in spec.inputs]
@@ -175,6 +188,9 @@ SIGNATURES: dict[str, Callable[[Dice, Type, int], Signature]] = {
     **{name: reduction for name, op in OPS.items() if "reduction" in op.tags},
     **{name: position for name, op in OPS.items() if "position" in op.tags},
     **{f.__name__: f for f in (view, transpose, reshape, pad, concatenate, einsum, matmul, gather, scatter_add)},
+    "scatter_set": scatter_add,
+    "sort": sort,
+    "argsort": argsort,
     "slice": sliced,
     "triangular_solve": solve,
     "select": lambda _, y, count: ([Type(y.shape, "bool"), y, y], ()),
@@ -187,4 +203,5 @@ SIGNATURES: dict[str, Callable[[Dice, Type, int], Signature]] = {
     "move": lambda _, y, count: ([y], ("registers",)),
 }
 # The numbers of operands to draw, for ops that take any
-COUNTS = {"einsum": (2, 2, 2, 1, 1, 3, 3, 4), "gather": (2, 2, 3), "scatter_add": (3, 3, 4), "concatenate": (2, 2, 3)}
+COUNTS: dict[str, tuple[int, ...]] = {"einsum": (2, 2, 2, 1, 1, 3, 3, 4), "gather": (2, 2, 3), "concatenate": (2, 2, 3)}
+COUNTS |= dict.fromkeys(("scatter_add", "scatter_set"), (3, 3, 4))

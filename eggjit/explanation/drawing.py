@@ -11,7 +11,7 @@ from scipy.optimize import isotonic_regression
 
 from eggjit.explanation.units import amount, duration
 from eggjit.extract.cost import node_estimates
-from eggjit.ir import Program
+from eggjit.ir import OPS, Program
 from eggjit.ir.program import attribute_text
 from eggjit.targets import Target
 
@@ -106,7 +106,7 @@ def svg(program: Program, names: dict[Program, str], target: Target) -> str:
 def label(program: Program, k: int, names: dict[Program, str]) -> list[str]:
     node, inputs = program.nodes[k], len(program.input_types)
     detail = [names[body] for body in node.bodies]
-    if node.op in ("einsum", "gather", "scatter_add", "move", "integer_pow", "item", "primitive", "full"):
+    if node.op in ("move", "integer_pow", "item", "primitive", "full") or "spec" in OPS[node.op].attrs:
         detail = [f"{first:.4g}" if isinstance(first := node.attrs[0], float) else str(first), *detail]
     head = f"x{k}" if k < inputs else " ".join([f"v{k - inputs}", node.op, *detail])
     return [text if len(text) <= MAX_LABEL else f"{text[: MAX_LABEL - 3]}..." for text in (head, str(node.type))]

@@ -1,7 +1,7 @@
 """What each JAX primitive on arrays becomes."""
 
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -147,12 +147,25 @@ def gather(
     return result
 
 
-def scatter_add(b: ArrayBuilder, args: list[int], out: Type, dimension_numbers: Any, mode: Any) -> int:
+def scatter(op: str, b: ArrayBuilder, args: list[int], out: Type, dimension_numbers: Any, mode: Any) -> int:
     base, indices, updates = args
-    if mode.name not in ("PROMISE_IN_BOUNDS", "FILL_OR_DROP"):
+    is_one_window = op == "scatter_set" and len(b.type(indices).shape) == 1  # XLA writes that in place
+    if mode.name not in ("PROMISE_IN_BOUNDS", "FILL_OR_DROP") or is_one_window:
         raise NotModelled
     spec, columns = index_spec(b, base, indices, len(b.type(updates).shape), dimension_numbers)
-    return b.add("scatter_add", [base, updates, *columns], spec.canonical())
+    return b.add(op, [base, updates, *columns], spec.canonical())
+
+
+def sort(b: ArrayBuilder, args: list[int], out: Type, dimension: int, is_stable: bool, num_keys: int) -> list[int]:
+    """A sort of one array, alone or with the positions that `argsort` carries along."""
+    x, *carried = args
+    axis, size = int(dimension), out.shape[dimension]
+    if not is_stable or num_keys != 1 or carried not in ([], [iota(b, [], b.type(args[-1]), axis)]):
+        raise NotModelled
+    if not carried:
+        return [b.add("sort", [x], axis, 0, size)]
+    order, labels = b.add("argsort", [x], axis, 0, size, b.type(args[1]).dtype), LETTERS[: len(out.shape)]
+    return [b.add("gather", [x, order], Spec((labels.replace(labels[axis], "0"), labels), labels).canonical()), order]
 
 
 def iota(b: ArrayBuilder, _: list[int], out: Type, dimension: int, **__: Any) -> int:
@@ -161,7 +174,12 @@ def iota(b: ArrayBuilder, _: list[int], out: Type, dimension: int, **__: Any) ->
 
 
 def select(b: ArrayBuilder, args: list[int], out: Type) -> int:
-    return b.map("select", [args[0], *reversed(args[1:])], out)
+    which, result, *others = args
+    if b.type(which).kind == "b":
+        return b.map("select", [which, *others, result], out)
+    for number, case in enumerate(others, 1):
+        result = b.map("select", [b.add("ge", [which, b.full(number, b.type(which))]), case, result], out)
+    return result
 
 
 def transpose(b: ArrayBuilder, args: list[int], out: Type, permutation: Any) -> int:
@@ -263,6 +281,7 @@ TRANSLATIONS: dict[str, tuple[Callable[..., Any], str]] = {
     ),
     "clamp": (lambda b, args, out: b.map("minimum", [b.map("maximum", args[:2], out), args[2]], out), ""),
     "one_minus_square": (one_minus_square, ""),
+    "log2": (lambda b, args, out: b.add("mul", [b.add("log", args), b.full(1 / np.log(2), out)]), ""),
     "pow": (power, ""),
     "polynomial": (polynomial, "unroll"),
     "select_n": (select, ""),
@@ -284,7 +303,9 @@ TRANSLATIONS: dict[str, tuple[Callable[..., Any], str]] = {
     "unstack": (unstack, "axis"),
     "dot_general": (dot_general, "dimension_numbers precision preferred_element_type"),
     "gather": (gather, "dimension_numbers slice_sizes mode fill_value"),
-    "scatter-add": (scatter_add, "dimension_numbers mode"),
+    "scatter": (partial(scatter, "scatter_set"), "dimension_numbers mode"),
+    "scatter-add": (partial(scatter, "scatter_add"), "dimension_numbers mode"),
+    "sort": (sort, "dimension is_stable num_keys"),
     "triangular_solve": (triangular_solve, "left_side lower transpose_a unit_diagonal"),
     **{op: (position(op), "axes index_dtype") for op in OPS if "position" in OPS[op].tags},
     **{op: (reduction(op), "axes") for op in OPS if "reduction" in OPS[op].tags},

@@ -1,6 +1,6 @@
 """The intermediate representation. Importing the op modules fills the op table."""
 
-from eggjit.ir import contraction, control, elementwise, foreign, indexing, layout  # noqa: F401
+from eggjit.ir import contraction, control, elementwise, foreign, indexing, layout, sorting  # noqa: F401
 from eggjit.ir.op import OPS, IllTyped, Nest, Op
 from eggjit.ir.parser import parse
 from eggjit.ir.program import Builder, Node, Program, evaluate, lower

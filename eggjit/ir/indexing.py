@@ -1,6 +1,7 @@
 """Ops that address an array by the values of others."""
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -52,18 +53,18 @@ def gather(xs: Sequence[np.ndarray], text: str) -> np.ndarray:
     return xs[0][tuple(np.clip(p, 0, max(n - 1, 0)) for p, n in zip(at, xs[0].shape))]
 
 
-def scatter_add(xs: Sequence[np.ndarray], text: str) -> np.ndarray:
+def scatter(combine: Callable[..., Any], xs: Sequence[np.ndarray], text: str) -> np.ndarray:
     base, updates, *indices = xs
     at = positions(parse_spec(text), base, indices)
     inside = np.logical_and.reduce([(p >= 0) & (p < n) for p, n in zip(at, base.shape)])
-    total = widened(base)
-    np.add.at(total, tuple(p[inside].astype(np.intp) for p in at), widened(updates)[inside])
-    return total.astype(base.dtype)
+    result = widened(base)
+    combine(result, tuple(p[inside].astype(np.intp) for p in at), widened(updates)[inside])
+    return result.astype(base.dtype)
 
 
-def infer_scatter_add(types: Sequence[Type], text: str) -> Type:
+def infer_scatter(kinds: str, types: Sequence[Type], text: str) -> Type:
     """The transpose of the gather with this spec. Updates out of range are dropped."""
-    require(len(types) > 2 and types[0].kind in "iufc", "`scatter_add` takes numbers, updates and indices")
+    require(len(types) > 2 and types[0].kind in kinds, "a scatter takes numbers, updates and indices")
     require(infer_gather([types[0], *types[2:]], text) == types[1], "the updates must have the gather's type")
     return types[0]
 
@@ -104,11 +105,11 @@ def lower_gather(xs: Sequence[Any], text: str) -> Any:
     return result.transpose([spec.output.index(label) for label in parse_spec(text).output])
 
 
-def lower_scatter_add(xs: Sequence[Any], text: str) -> Any:
+def lower_scatter(primitive: Callable[..., Any], xs: Sequence[Any], text: str) -> Any:
     spec = window_in_order(parse_spec(text))
     indices, numbers = xla_indices(spec, xs[0], xs[2:])
     updates = xs[1].transpose([parse_spec(text).output.index(label) for label in spec.output])
-    return lax.scatter_add(xs[0], indices, updates, lax.ScatterDimensionNumbers(*numbers), mode="drop")
+    return primitive(xs[0], indices, updates, lax.ScatterDimensionNumbers(*numbers), mode="drop")
 
 
 def infer_one_hot(types: Sequence[Type], size: int) -> Type:
@@ -126,10 +127,13 @@ define(
     lambda types, text: parse_spec(text).nest([t.shape for t in types]),
     permute=partial(permute_indices, 1), tags="sparse",
 )
-define(
-    "scatter_add", None, {"spec": is_text}, infer_scatter_add, scatter_add, lower_scatter_add,
-    flops=scatter_flops, permute=partial(permute_indices, 2),
-)
+for name, kinds, combine, primitive in (
+    ("scatter_add", "iufc", np.add.at, lax.scatter_add), ("scatter_set", "biufc", operator.setitem, lax.scatter),
+):
+    define(
+        name, None, {"spec": is_text}, partial(infer_scatter, kinds), partial(scatter, combine),
+        partial(lower_scatter, primitive), flops=scatter_flops, permute=partial(permute_indices, 2),
+    )
 define(
     "one_hot", 1, {"size": is_count}, infer_one_hot,
     lambda xs, size: one_hot(np, xs[0], size), lambda xs, size: one_hot(jnp, xs[0], size), 1,

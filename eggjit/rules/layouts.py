@@ -22,6 +22,7 @@ __all__ = [
     "range_of_range",
     "reshape_axes",
     "reshaped_view",
+    "run_of_ranks",
     "shared_view",
     "view_ranges",
     "viewed_padding",
@@ -113,6 +114,13 @@ def operand_ranges(member: Member, xs: Sequence[Term], ranges: Ranges) -> list[R
         raise ValueError(f"`{member.op}` is no map or reduction")
     needed = lambda loop, n: ranges[loop] if loop is not None and 0 <= loop < nest.rank else (0, n, 1)
     return [tuple(map(needed, reads, x.type.shape)) for x, reads in zip(xs, nest.reads)]
+
+
+def run_of_ranks(x: Term, axis: int, ranges: Ranges) -> Iterator[tuple[Ranges, int, int]]:
+    """For a slice that takes a run of a sorted axis: the part of x that it needs, and the run's ends."""
+    start, stop, step = ranges[axis]
+    if step == 1:
+        yield (*ranges[:axis], (0, x.type.shape[axis], 1), *ranges[axis + 1 :]), start, stop
 
 
 def part_in_range(xs: Sequence[Term], axis: int, ranges: Ranges) -> Iterator[tuple[int, Ranges]]:

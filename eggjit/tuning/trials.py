@@ -46,7 +46,7 @@ def arguments(program: Program, device: Any, is_positive: bool = False) -> list[
 def indexed_sizes(program: Program) -> list[int]:
     sizes = [node.attrs[0] for node in program.nodes if node.op == "one_hot"]
     for node in program.nodes:
-        if node.op in ("gather", "scatter_add"):
+        if node.op in ("gather", "scatter_add", "scatter_set"):
             labels, shape = parse_spec(node.attrs[0]).inputs[0], program.nodes[node.args[0]].type.shape
             sizes += [size for label, size in zip(labels, shape) if label.isdigit()]
         sizes += [size for body in node.bodies for size in indexed_sizes(body)]

@@ -225,6 +225,41 @@ def _log1p(x: Real) -> Real:
     return _log(rounded, lost / rounded).where(rounded.compare("oeq", 1), x)
 
 
+def _half_exp(size: Real) -> Real:
+    """(e^size - 1) / 2, which overflows only where sinh and cosh do."""
+    quarter = _scaled_expm1(size.call("minimum", (size.format.maxexp + 1.25) * float(_LN2)), exponent=-2, parts=2)
+    return quarter + quarter
+
+
+def _sinh(x: Real) -> Real:
+    half = _half_exp(abs(x))
+    rest = (half / (half + 0.5)).where(half.compare("ogt", 2.0**60), 1)
+    return rest.fma(0.5, half).call("copysign", x).where(abs(x).compare("olt", 2.0**-60), x)
+
+
+def _cosh(x: Real) -> Real:
+    half = _half_exp(abs(x)) + 0.5
+    return x.lift(0.25) / half + half
+
+
+def _log_of_sum(size: Real, gap: Real) -> Real:
+    """log(1 + gap), where 1 + gap is `size` plus a root that tends to it. Far out that would overflow."""
+    is_far = size.compare("ogt", 2.0**30)
+    return _log1p(gap.where(is_far, size - 1)) + size.lift(0).where(is_far, float(_LN2))
+
+
+def _asinh(x: Real) -> Real:
+    return _log_of_sum(abs(x), abs(x) + x * x / (x.fma(x, 1).call("sqrt") + 1)).call("copysign", x)
+
+
+def _acosh(x: Real) -> Real:
+    return _log_of_sum(x, (x - 1) + x.fma(x, -1).call("sqrt")).where(x.compare("olt", 1), math.nan)
+
+
+def _atanh(x: Real) -> Real:
+    return (_log1p((abs(x) + abs(x)) / (-abs(x) + 1)) * 0.5).call("copysign", x)
+
+
 def _sinusoid(name: str, x: Real) -> Real:
     b, size, rounder = x.builder, abs(x), 3 << (x.format.nmant - 1)
     quarter_ahead = rounder + (name == "cos")
@@ -342,6 +377,11 @@ FUNCTIONS: dict[str, Callable[..., Real]] = {
     "acos": lambda x: _atan2(_other_leg(x), x),
     "atan": lambda x: _atan2(x, x.lift(1)),
     "atan2": _atan2,
+    "sinh": _sinh,
+    "cosh": _cosh,
+    "asinh": _asinh,
+    "acosh": _acosh,
+    "atanh": _atanh,
     "erf": _erf,
     "erfc": _erfc,
     "rsqrt": _rsqrt,

@@ -20,7 +20,7 @@ WORK = {
     **dict.fromkeys(["constant", "load", "neg", "abs", "product", "dot"], 0),
     **dict(exp=5, exp2=4, rsqrt=4, div=4, sqrt=10, logistic=16, log=22, tanh=18, erf=22, expm1=24, log1p=28),
     **dict(erfc=45, sin=35, cos=35, pow=70, rem=60, sign=4, peak=1.5, floor=4, ceil=4, round_even=4, round_away=8),
-    **dict(tan=45, asin=25, acos=25, atan=25, atan2=45),
+    **dict(tan=45, asin=25, acos=25, atan=25, atan2=45, sinh=25, cosh=18, asinh=45, acosh=45, atanh=35),
 }
 REGISTERS = 65536  # in a multiprocessor
 MAX_REGISTERS = 236  # for a thread, with a margin for what the count misses

@@ -22,7 +22,7 @@ from eggjit.lower.kernel import Value
 NATIVE = {"add", "sub", "neg", "abs", "maximum", "minimum", "select", "eq", "ne", "lt", "le", "gt", "ge"}
 NATIVE |= {"bit_not", "bit_and", "bit_or", "bit_xor"}
 SAME_NAME: tuple[str, ...] = ("floor", "ceil", "sqrt", "exp", "expm1", "log", "log1p", "tanh", "erf", "erfc")
-SAME_NAME += ("sin", "cos", "tan", "asin", "acos", "atan", "atan2")
+SAME_NAME += ("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "asinh", "acosh", "atanh")
 LIBRARY = {
     **{name: getattr(libdevice, name) for name in SAME_NAME},
     "round_even": libdevice.roundeven,
