@@ -96,6 +96,8 @@ def rewrite(program: Program, job: Job, loop: Loop = ONCE) -> Program:
     job.is_repeatable &= not found.timed_out
 
     def price(form: Program, after: Callable[[Program], Estimate]) -> float:
+        if loop == ONCE:
+            return after(form).seconds
         once, rest = split(form, loop)
         return estimate(once, job.target).seconds / loop.trips + after(rest).seconds
 
@@ -136,9 +138,8 @@ def place_all(program: Program, job: Job) -> Program:
         ops = tuple(node.op for node in body.nodes[len(inputs) :])
         details = kernel.settings, estimate(body, job.target), Facts((), (), ()), tuple(kernel.tiling.buffers)
         job.report.kernels.append(KernelReport(kernel.unit, moves, ops, inputs, outputs, *details))
-        job.report.note(
-            *["a kernel's choices were too tangled to prove its moves least"] * (not kernel.placed.is_least)
-        )
+        if not kernel.placed.is_least:
+            job.report.note("a kernel's choices were too tangled to prove its moves least")
     return program
 
 

@@ -19,7 +19,7 @@ from eggjit.ir import IllTyped, Program, foreign
 from eggjit.ir.program import require_program
 from eggjit.lower import SHIPPED, address_of
 from eggjit.options import Options, Pass, Paths, checked_options
-from eggjit.targets import Target, load_target, target_at_hand
+from eggjit.targets import SHIPPED_RULES, Target, load_target, target_at_hand
 
 if TYPE_CHECKING:
     from eggjit.passes import Job
@@ -182,7 +182,7 @@ def key_on_disk(program: Program, options: Options, target: Target, device: str)
     if is_plug_in or any(step.version is None for step in options.passes):  # no key covers their code
         return None
     digest = None  # every key covers the shipped rules
-    if options.rules or Path(target.rules).exists():
+    if options.rules or Path(target.rules).parent != SHIPPED_RULES:
         from eggjit.rules import load_rules
 
         digest = load_rules([target.rules, *options.rules]).digest

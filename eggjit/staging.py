@@ -15,7 +15,7 @@ import eggjit.lower  # noqa: F401 - fills the table of back ends
 from eggjit import compat, sharding, sources
 from eggjit.importer import Importer, Surroundings, Unstatable, inlined_size
 from eggjit.ir import OPS, Node, Program, foreign, lower
-from eggjit.ir.program import map_bodies, without_kernels
+from eggjit.ir.program import changed_bodies, without_kernels
 from eggjit.options import Options
 from eggjit.pipeline import improved
 from eggjit.sharded_bodies import with_sharded_bodies
@@ -44,7 +44,7 @@ def lower_optimized(jaxpr: Any, tag: str, options: Options, context: Any, *args:
         return compat.lower_jaxpr(context, jaxpr, args)
     target = load_target(options.target or target_at_hand(platforms[0]))
     devices = devices_for_kernels(context) if platforms == (target.platform,) else []
-    if devices and platforms != ("cpu",) and jax.process_count() > 1 and options.tune is None:
+    if devices and platforms != ("cpu",) and jax.process_count() > 1 and options.tune is not False:
         devices = []  # a GPU kernel must pass a trial first, and every process must compile the same program
     settings = options._replace(target=target, kernels=options.kernels if devices else "never")
     if devices and (len(devices) > 1 or jax.process_count() > 1):
@@ -59,7 +59,7 @@ def lower_optimized(jaxpr: Any, tag: str, options: Options, context: Any, *args:
         bodies = [node.attrs[0] for node in optimized.walk() if node.op == "kernel"]
         optimized = without_kernels(optimized, set(filter(sharding.can_split, bodies)))
         calls["kernel"] = lambda node: sharding.kernel_call(node.attrs[0], devices, lower_body)
-    resolved = with_sources(with_calls(optimized, calls), sources.attributed(optimized, importer))
+    resolved = with_calls(optimized, calls, sources.Sources(optimized, [importer]))
     avals = [*context.avals_in, *(aval for _, aval in outside.captured)]
     constants = [compat.lower_constant(context, *pair) for pair in outside.captured]
     with compat.plain_settings():
@@ -102,31 +102,21 @@ def opaque_call(outside: Surroundings, node: Node) -> Callable[..., Any] | None:
     return call
 
 
-def with_calls(program: Program, calls: dict[str, Callable[[Node], Any]]) -> Program:
-    """The program, with a Python function in place of each node that `calls[node.op]` gives one for."""
+def with_calls(program: Program, calls: dict[str, Callable[[Node], Any]], origins: sources.Sources) -> Program:
+    """The program, with each node as a function that lowers it at its source. `calls` may replace an op's own."""
 
-    def changed(node: Node) -> Node:
+    def lower_node(k: int, call: Callable[..., Any], *xs: Any) -> Any:
+        with origins.around(k):
+            return call(*xs)
+
+    def resolved(k: int, node: Node) -> Node:
+        # A product of converted operands is lowered with them, as one op.
+        is_mixed = node.op == "einsum" and all(program.nodes[arg].op == "convert" for arg in node.args)
+        if node.op in ("input", "item", "convert") or is_mixed:
+            return node
+        node = changed_bodies(node, lambda body: with_calls(body, calls, origins.within(k, body)))
         call = calls[node.op](node) if node.op in calls else None
-        return calling(node, call) if call else node
+        function = partial(lower_node, k, call or (lambda *xs: OPS[node.op].lower(list(xs), *node.attrs)))
+        return Node("primitive", node.args, (foreign.host(function), (), True, node.type), node.type)
 
-    inner = map_bodies(program, lambda body: with_calls(body, calls))
-    return replace(inner, nodes=tuple(map(changed, inner.nodes)))
-
-
-def calling(node: Node, call: Callable[..., Any]) -> Node:
-    return Node("primitive", node.args, (foreign.host(call), (), True, node.type), node.type)
-
-
-def with_sources(program: Program, around: Callable[[int], Any]) -> Program:
-    """The program, with the node at each position `k` lowered in the context `around(k)`."""
-
-    def lower_node(k: int, *xs: Any) -> Any:
-        with around(k):
-            return OPS[program.nodes[k].op].lower(list(xs), *program.nodes[k].attrs)
-
-    def is_whole(node: Node) -> bool:  # a product of converted operands is lowered with them, as one op
-        return node.op != "einsum" or any(program.nodes[k].op != "convert" for k in node.args)
-
-    has_source = lambda node: node.op not in ("input", "item", "convert") and is_whole(node)
-    nodes = (calling(n, partial(lower_node, k)) if has_source(n) else n for k, n in enumerate(program.nodes))
-    return replace(program, nodes=tuple(nodes))
+    return replace(program, nodes=tuple(resolved(k, node) for k, node in enumerate(program.nodes)))

@@ -281,6 +281,35 @@ def test_errors_name_the_users_function():
         eggjit.jit(work, numerics="stabel")
 
 
+def test_profiles_keep_scopes_inside_loops_and_branches():
+    def step(w, x, _):
+        with jax.named_scope("mixer"):
+            x = work(x) @ jnp.tanh(w)
+        with jax.named_scope("gate"):
+            return jax.lax.cond(x[0, 0] > 0, jax.named_scope("open")(jnp.sin), jnp.cos, x), None
+
+    model = always(lambda w, x: lax.scan(functools.partial(step, w), x, length=5)[0])
+    text = model.lower(X, Y).as_text(debug_info=True)
+    assert has_kernel(model, X, Y) and "mixer/" in text and "gate/cond/branch_1_fun/open/" in text
+
+
+def test_a_kernel_names_each_scope_that_it_spans():
+    model = always(lambda x: jax.named_scope("second")(jnp.exp)(jax.named_scope("first")(work)(x)))
+    assert "/first+second/ffi_call" in model.lower(X).as_text(debug_info=True)
+
+
+def test_a_nan_constant_keeps_its_sign():
+    nans = lambda: (jnp.full(3, np.nan), jnp.full(3, -np.nan), -jnp.full(3, np.nan))
+    signs = always(lambda x: (work(x), [jnp.signbit(nan) for nan in nans()]))(X)[1]
+    assert [bool(sign.all()) for sign in signs] == [False, True, True]
+
+
+def test_a_stray_file_does_not_replace_a_target_s_rules(tmp_path, monkeypatch):
+    (tmp_path / "cpu.rules").write_text("junk")
+    monkeypatch.chdir(tmp_path)
+    assert has_kernel(always(lambda x: work(x) + 41), X)
+
+
 def test_profiles_keep_scopes_and_lines():
     def model(x, y):
         with jax.named_scope("encoder"):

@@ -92,7 +92,8 @@ def query(rule: Rule, number: int, ruleset: str) -> str:
     for pattern, n in nodes.items():
         op = f'"{pattern.ops[0]}"' if len(pattern.ops) == 1 else f"op{n}"
         atoms.append(f"(node {n} {op} {f'count{n}' if pattern.rest else len(pattern.operands)} {value(pattern)})")
-        atoms += [f'(family "{" ".join(pattern.ops)}" {op})'] * (len(pattern.ops) > 1)
+        if len(pattern.ops) > 1:
+            atoms.append(f'(family "{" ".join(pattern.ops)}" {op})')
         if pattern.form == "literal" and pattern.attrs and pattern.attrs[0] in (0, 1):
             atoms.append(f"(small {n} {int(pattern.attrs[0])})")
         is_needed = lambda p: p.ops or (value(p)[0] == "?" and (named.count(p.names[0]) > 1 or p.names[0] in ranks))

@@ -41,11 +41,10 @@ class Flow:
         self.ancestors: list[int] = []  # as bit sets, each with the node itself
         self.recomputable: dict[int, tuple[frozenset[int], float]] = {}  # from these nodes, at this work
         self.unsteady: set[int] = set()
-        before = dict(zip(program.effects[1:], program.effects))
         for k, node in enumerate(self.nodes):
             self.sources.append(self.look_through(k))
             self.ancestors.append(1 << k)
-            for arg in (*node.args, *([before[k]] if k in before else ())):
+            for arg in node.args + program.waits_for.get(k, ()):
                 self.ancestors[k] |= self.ancestors[arg]
                 self.readers[arg].append(k)
             if self.spaces[k]:

@@ -9,6 +9,7 @@ from eggjit.extract.graph import Graph, reachable
 from eggjit.extract.loops import ONCE, Loop, invariants
 from eggjit.extract.search import extract
 from eggjit.ir import Builder, Node, Program
+from eggjit.ir.program import operands_first
 from eggjit.targets import Target
 
 NOVELTY = 1.05  # what a node from after the first stage must save, so that the user's own form wins near-ties
@@ -27,8 +28,7 @@ def forms(egraph: EGraph, target: Target, fuses: bool, loop: Loop = ONCE) -> Ite
     # A product of many operands is only a step between orders.
     is_step = lambda k, node: k >= written and node.op == "einsum" and len(node.args) > 2
     numbers = [k for k, node in enumerate(egraph.nodes) if k not in egraph.duplicates and not is_step(k, node)]
-    before = dict(zip(program.effects[1:], program.effects))
-    operands = lambda k: (*egraph.nodes[k].args, *([before[k]] if k in before else ()))
+    operands = lambda k: egraph.nodes[k].args + program.waits_for.get(k, ())
     # A value is known by its first node. The extractor takes one that has no node here as out of reach.
     owners = list(map(egraph.find, numbers))
     children = [tuple(map(egraph.find, operands(k))) for k in numbers]
@@ -45,7 +45,7 @@ def forms(egraph: EGraph, target: Target, fuses: bool, loop: Loop = ONCE) -> Ite
 
     wholes = narrowed_from(egraph)
     found: list[list[int]] = []
-    for is_fused in (True, False)[not fuses :]:
+    for is_fused in (True, False) if fuses else (False,):
         own = [cost[is_fused] * weight for cost, weight in zip(costs, weights)]
         chosen, barred = cheapest(own), set[int]()
         # A part of an array that is computed afresh could round differently from the whole, if that is there too.
@@ -83,17 +83,10 @@ def built(egraph: EGraph, choices: Mapping[int, int]) -> Program:
     """The chosen nodes, as near to the order of the original as they allow."""
     builder = Builder(egraph.program.input_types)
     values = dict(enumerate(builder.inputs))
-    stack = sorted((value for value in choices if value < len(egraph.program.nodes)), reverse=True)
-    while stack:
-        if stack[-1] in values:
-            stack.pop()
-            continue
-        node = egraph.nodes[choices[stack[-1]]]
-        args = list(map(egraph.find, node.args))
-        if pending := [arg for arg in args if arg not in values]:
-            stack += pending
-        else:
-            values[stack.pop()] = builder.append(node._replace(args=tuple(values[arg] for arg in args)))
+    needs = lambda value: list(map(egraph.find, egraph.nodes[choices[value]].args))
+    for value in operands_first(sorted(k for k in choices if k < len(egraph.program.nodes)), needs, values):
+        args = tuple(values[arg] for arg in needs(value))
+        values[value] = builder.append(egraph.nodes[choices[value]]._replace(args=args))
     return builder.finish([values[egraph.find(k)] for k in egraph.program.outputs])
 
 

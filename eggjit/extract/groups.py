@@ -150,7 +150,8 @@ class Grower:
             if outside and can_recompute and k in flow.recomputable and k not in flow.results and self.may_copy(k):
                 continue
             group.owned.add(k)
-            group.outputs[:0] = [k] * bool(outside or k in flow.results)
+            if outside or k in flow.results:
+                group.outputs.insert(0, k)
         echoes = [k for k in group.inputs if k in flow.unsteady]
         copies = [k for k in group.members if k in flow.unsteady and k not in group.owned]
         is_consistent = not any(flow.ancestors[echo] >> k & 1 for echo in echoes for k in copies)

@@ -11,6 +11,7 @@ from eggjit.extract.flow import Flow
 from eggjit.extract.groups import Group, Grower, Policy, Rows, is_bulk, operands_of, row_choices
 from eggjit.extract.placement import Body, body_of
 from eggjit.ir import OPS, Builder, Program
+from eggjit.ir.program import operands_first
 from eggjit.lower import address_of, scheduled
 from eggjit.lower.kernel import Schedule
 from eggjit.rules import RuleSet
@@ -93,7 +94,7 @@ class Search:
                 return choice or None
         best = None
         for extras in (True, False):  # plainer groups are tried if the back end refuses one
-            policies = [Policy(products, extras) for products in (True, False)[: 2 - self.flow.is_matmul[seed]]]
+            policies = [Policy(True, extras)] + ([] if self.flow.is_matmul[seed] else [Policy(False, extras)])
             choice, has_failed = self.best_of(seed, itertools.product(policies, row_choices(self.flow, seed)), best)
             best = choice or best
             if not has_failed:
@@ -180,20 +181,13 @@ def with_kernels(program: Program, choices: list[Choice], platform: str) -> Prog
     builder = Builder(program.input_types)
     values = dict(enumerate(builder.inputs))
     maker = {k: choice for choice in choices for k in choice.group.outputs}
-    before = dict(zip(program.effects[1:], program.effects))
-    stack = sorted({*program.outputs, *program.effects}, reverse=True)
-    while stack:
-        k, choice = stack[-1], maker.get(stack[-1])
-        args = choice.body.operands if choice else program.nodes[k].args
-        if k in values:
-            stack.pop()
-        elif pending := [arg for arg in (*args, before.get(k)) if arg is not None and arg not in values]:
-            stack += sorted(pending, reverse=True)
-        elif choice:
+    operands = lambda k: maker[k].body.operands if k in maker else program.nodes[k].args
+    needs = lambda k: sorted(operands(k) + program.waits_for.get(k, ()), reverse=True)
+    for k in operands_first(sorted({*program.outputs, *program.effects}), needs, values):
+        args = tuple(values[arg] for arg in operands(k))
+        if choice := maker.get(k):
             attrs = choice.body.program, platform, choice.body.rows, tuple(sorted(choice.schedule.settings.items()))
-            values.update(
-                zip(choice.group.outputs, builder.items(builder.add("kernel", [values[a] for a in args], *attrs)))
-            )
+            values.update(zip(choice.group.outputs, builder.items(builder.add("kernel", args, *attrs))))
         else:
-            values[k] = builder.append(program.nodes[k]._replace(args=tuple(values[arg] for arg in args)))
+            values[k] = builder.append(program.nodes[k]._replace(args=args))
     return builder.finish([values[k] for k in program.outputs])

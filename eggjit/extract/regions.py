@@ -8,6 +8,7 @@ from networkx.utils import UnionFind
 
 from eggjit.extract.cost import multiplies_matrices
 from eggjit.ir import OPS, Builder, Node, Program
+from eggjit.ir.program import operands_first
 
 MIN_NODES = 300
 WORTH_CUTTING = 0.85  # of the nodes may remain once repeats are dropped
@@ -122,17 +123,9 @@ def assembled(
 
     builder = Builder(program.input_types)
     values: dict[tuple[int | None, int], int] = {(None, k): k for k in builder.inputs}
-    stack = [
-        resolved(None, k) for k in reversed(range(len(program.nodes))) if k in made_by or is_opaque(program.nodes[k])
-    ]
-    while stack:
-        region, k = stack[-1]
-        node = (program if region is None else form).nodes[k]
-        args = [resolved(region, arg) for arg in node.args]
-        if (region, k) in values:
-            stack.pop()
-        elif pending := [arg for arg in args if arg not in values]:
-            stack += pending
-        else:
-            values[stack.pop()] = builder.append(node._replace(args=tuple(map(values.__getitem__, args))))
+    node_at = lambda region, k: (program if region is None else form).nodes[k]
+    needs = lambda key: [resolved(key[0], arg) for arg in node_at(*key).args]
+    roots = [resolved(None, k) for k, node in enumerate(program.nodes) if k in made_by or is_opaque(node)]
+    for key in operands_first(roots, needs, values):
+        values[key] = builder.append(node_at(*key)._replace(args=tuple(values[arg] for arg in needs(key))))
     return builder.finish([values[resolved(None, k)] for k in program.outputs])

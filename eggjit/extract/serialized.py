@@ -8,7 +8,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from eggjit.diagnostics import EggjitError, Place, error
+from eggjit.diagnostics import EggjitError, Place, error, file_errors
 from eggjit.extract.graph import Graph, total_cost
 from eggjit.extract.greedy import grounded
 from eggjit.extract.search import extract
@@ -94,13 +94,11 @@ def load(path: str | Path) -> Named:
 
 
 def _read(path: str | Path) -> bytes:
-    try:
-        with open(path, "rb") as file:
+    with file_errors("read", path), open(path, "rb") as file:
+        try:
             data = (gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file).read(MAX_BYTES + 1)
-    except (EOFError, zlib.error, gzip.BadGzipFile) as problem:
-        raise error("F001", f"cannot decompress {path}: {problem}", "copy or compress the file again") from None
-    except (OSError, ValueError) as problem:
-        raise error("F001", f"cannot read {path}: {problem}", "check the path") from None
+        except (EOFError, zlib.error, gzip.BadGzipFile) as problem:
+            raise error("F001", f"cannot decompress {path}: {problem}", "copy or compress the file again") from None
     if len(data) > MAX_BYTES:
         raise error("F003", f"{path} holds over {MAX_BYTES >> 20} MiB of JSON", "serialize a smaller e-graph")
     return data

@@ -69,6 +69,7 @@ class Importer(ArrayBuilder):
         self.constants: dict[int, int] = {}
         self.paths: dict[int, Path] = {}  # of the equation that made each node
         self.outputs: list[int] = []
+        self.inner: dict[Program, list[Importer]] = {}  # those that made each loop body and branch
 
     def program(self, jaxpr: Any) -> Program:
         args = [self.input(self.stated(var.aval)) for var in compat.opened(jaxpr)[0].invars]
@@ -76,7 +77,9 @@ class Importer(ArrayBuilder):
         return self.finish(self.outputs)
 
     def body(self, jaxpr: Any) -> Program:
-        return type(self)(self.platform, self.context, self.outside, self.path).program(jaxpr)
+        importer = type(self)(self.platform, self.context, self.outside, self.path)
+        self.inner.setdefault(body := importer.program(jaxpr), []).append(importer)
+        return body
 
     def stated(self, aval: Any) -> Type:
         if self.outside and not compat.is_statable(aval):
@@ -100,7 +103,8 @@ class Importer(ArrayBuilder):
     def constant(self, value: Any, aval: Any) -> int:
         kind = self.stated(aval)
         is_concrete = kind.dtype in DTYPES and not isinstance(value, jax.core.Tracer)
-        if is_concrete and not kind.shape:
+        # `full` has one NaN, so another is kept as an array, with its sign.
+        if is_concrete and not kind.shape and not (value != value and np.signbit(np.real(value))):
             return self.full(np.asarray(value), kind)
         if id(value) not in self.constants:
             if self.captures is not None:

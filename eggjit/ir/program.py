@@ -4,7 +4,8 @@ import hashlib
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from itertools import pairwise
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -13,6 +14,8 @@ from eggjit.diagnostics import error
 from eggjit.ir.layout import Data
 from eggjit.ir.op import OPS, Nest, infer
 from eggjit.ir.types import DTYPES, Type, enough_bits, scalar, type_of
+
+Key = TypeVar("Key")
 
 
 class Node(NamedTuple):
@@ -61,6 +64,11 @@ class Program:
     @property
     def output_types(self) -> tuple[Type, ...]:
         return tuple(self.nodes[k].type for k in self.outputs)
+
+    @cached_property
+    def waits_for(self) -> dict[int, tuple[int]]:
+        """For each effect but the first, the one before it."""
+        return {k: (earlier,) for earlier, k in pairwise(self.effects)}
 
     def operand_types(self, node: Node) -> list[Type]:
         return [self.nodes[k].type for k in node.args]
@@ -232,14 +240,29 @@ class Builder:
         return Program(nodes, renamed(outputs), renamed(self.effects))
 
 
-def map_bodies(program: Program, change: Callable[[Program], Program]) -> Program:
-    """The program with each loop body and branch changed."""
+def operands_first(roots: Sequence[Key], needs: Callable[[Key], Sequence[Key]], done: Container[Key]) -> Iterator[Key]:
+    """The roots in turn, each after what it needs. The caller adds to `done` what it is given."""
+    stack = list(reversed(roots))
+    while stack:
+        if stack[-1] in done:
+            stack.pop()
+        elif pending := [key for key in needs(stack[-1]) if key not in done]:
+            stack += pending
+        else:
+            yield stack.pop()
+
+
+def changed_bodies(node: Node, change: Callable[[Program], Program]) -> Node:
+    """The node, with each body changed if it is a loop or a branch."""
 
     def changed(attr: Any) -> Any:
         return change(attr) if isinstance(attr, Program) else tuple(map(changed, attr)) if type(attr) is tuple else attr
 
-    nodes = (n._replace(attrs=changed(n.attrs)) if "control" in OPS[n.op].tags else n for n in program.nodes)
-    return replace(program, nodes=tuple(nodes))
+    return node._replace(attrs=changed(node.attrs)) if "control" in OPS[node.op].tags else node
+
+
+def map_bodies(program: Program, change: Callable[[Program], Program]) -> Program:
+    return replace(program, nodes=tuple(changed_bodies(node, change) for node in program.nodes))
 
 
 def without_kernels(program: Program, keep: Container[Program] = ()) -> Program:

@@ -95,7 +95,8 @@ def folded(member: Member, *xs: Term) -> Iterator[Any]:
         with np.errstate(all="ignore"):
             operands = [np.array(attrs[0], DTYPES[attrs[2]]) for attrs in constants if attrs]
             result = np.asarray(OPS[member.op].evaluate(operands, *member.attrs))
-        yield scalar(result, type_of(result).dtype)
+        if result == result:  # a NaN would lose its sign
+            yield scalar(result, type_of(result).dtype)
 
 
 def holds_exactly(dtype: str, x: Term) -> bool:

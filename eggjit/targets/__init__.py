@@ -13,6 +13,7 @@ import jax
 
 from eggjit.diagnostics import Place, error, read_text, suggest
 
+SHIPPED_RULES = Path(__file__).parent.parent / "rules"
 SHIPPED = {path.stem: path for path in sorted(Path(__file__).parent.glob("*.toml"))}
 
 
@@ -105,6 +106,7 @@ def parse_target(text: str, path: Path) -> Target:
         raise refuse("`platform` and `back_end` must be names")
     if table["platform"] != (spelt := table["platform"].lower()) or spelt == "gpu":
         raise refuse(f"`platform` must be JAX's name for it, which is `{'cuda' if spelt == 'gpu' else spelt}`")
-    beside = path.parent / table["rules"]
-    table |= {"spaces": spaces, "rules": str(beside) if beside.is_file() else table["rules"]}
+    beside, shipped = (folder / table["rules"] for folder in (path.parent, SHIPPED_RULES))
+    rules = shipped if shipped.is_file() and not beside.is_file() else beside
+    table |= {"spaces": spaces, "rules": str(rules)}
     return Target(path.stem, **table)

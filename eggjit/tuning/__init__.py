@@ -133,8 +133,8 @@ class Tuner:
         return estimate(program, self.job.target).seconds
 
     def contest(self, kernel: Node) -> Contest:
-        body, _, rows, settings = kernel.attrs
-        key = cache.key("kernel times", body.fingerprint, rows, self.exact, model_of(self.device))
+        body, back_end, rows, settings = kernel.attrs
+        key = cache.key("kernel times", body.fingerprint, back_end, rows, self.exact, model_of(self.device))
         schedules = list(dict.fromkeys([settings, *self.schedules(body, rows)]))[:MAX_SCHEDULES]
         outcomes = saved(key)
         return Contest(key, outcomes if XLA in outcomes else {}, kernel, schedules)
