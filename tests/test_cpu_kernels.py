@@ -355,7 +355,7 @@ def test_refusals():
 def band_of(function):
     x = np.zeros((50, 60), np.float32)
     masked = lambda x: function(x, *(lax.broadcasted_iota(np.int32, x.shape, axis) for axis in (0, 1)))
-    return [band[1:] for band in bands(describe(body_of(masked, x), ((0,),))).values()]
+    return [band[1:3] for band in bands(describe(body_of(masked, x), ((0,),))).values()]
 
 
 def masked_softmax(x, visible, hidden=-np.inf):
@@ -381,6 +381,38 @@ def masked_softmax(x, visible, hidden=-np.inf):
 )
 def test_bands(function, expected):
     assert band_of(function) == expected
+
+
+@pytest.mark.parametrize("dtype", ["f32", "f64", "bf16"])
+@pytest.mark.parametrize("across", [0, 1])
+def test_a_finite_mask_is_skipped_only_where_that_changes_nothing(dtype, across):
+    def attend(scores, values):
+        gap = jnp.arange(150)[:, None] - jnp.arange(200)
+        scores = jnp.where((gap > 0) & (gap < 40), scores, -4096)  # the first row sees nothing
+        weights = keep(jnp.exp(scores - keep(scores.max(1))[:, None]))
+        return weights @ values / keep(weights.sum(1))[:, None]
+
+    rng = np.random.default_rng(0)
+    scores = rng.standard_normal((150, 200))
+    scores[70], scores[120], scores[149, 140] = -4096, -1e6, np.nan  # level with the hidden ones, below them, and NaN
+    args = scores.astype(DTYPES[dtype]), rng.uniform(1, 2, (200, 16)).cumsum(0).astype(DTYPES[dtype])
+    kernel = describe(body := body_of(attend, *args), ((0,),))
+    assert not bands(kernel) and [band[1:3] for band in bands(kernel, checks_floors=True).values()] == [(-39, -1)]
+    assert_close(run(kernel, Settings(0, 16, across, 2, 1), MACHINES["avx2"], args), evaluate(body, args))
+
+
+@pytest.mark.parametrize(
+    "place",
+    [lambda i, j: i + j, lambda i, j: i - j + 49, lambda i, j: 2 * i + j, lambda i, j: 3 * i + j, lambda i, j: i - j],
+    ids=["sliding", "toeplitz", "hopping", "past the end", "before the start"],
+)
+@pytest.mark.parametrize("across", [0, 1])
+def test_windows_at_linear_places(place, across):
+    places = lambda: place(jnp.arange(37)[:, None], jnp.arange(50))
+    window = lambda x, w: x.at[places()].get(mode="clip", wrap_negative_indices=False) @ w
+    args = np.arange(122, dtype=np.float32), np.arange(50, dtype=np.float32)
+    kernel = describe(body := body_of(window, *args), ((0,),))
+    assert_close(run(kernel, Settings(0, 16, across, 2, 0), MACHINES["avx2"], args), evaluate(body, args))
 
 
 def test_exact_skips_nothing_and_costs_more():

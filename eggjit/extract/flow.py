@@ -79,11 +79,8 @@ class Flow:
         terms = self.points(k) / node.type.size
         work = OPS[node.op].work * terms + max((w for _, w in parts), default=0) * min(terms, 8)
         is_large = node.type.bytes > self.target.spaces[-1].bytes and k not in self.program.outputs
-        if (
-            is_large
-            and work <= MAX_RECOMPUTED_WORK
-            and 2 * sum(self.nodes[s].type.bytes for s in roots) <= node.type.bytes
-        ):
+        share = sum(self.bytes[root] for root in roots) / self.bytes[k]
+        if is_large and ((work <= MAX_RECOMPUTED_WORK and share <= 0.5) or (work <= 1 and share <= 1)):
             self.recomputable[k] = roots, work
         is_long_sum = node.type.kind == "f" and OPS[node.op].reducer in ("add", "mul") and not is_short(self.nests[k])
         follows = not self.unsteady.isdisjoint(sources) and (k in self.recomputable or not self.is_matmul[k])

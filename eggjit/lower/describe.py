@@ -13,6 +13,7 @@ from eggjit.ir.spec import parse_spec
 from eggjit.ir.types import KINDS, extremes
 from eggjit.lower.axes import SHORT, shared_axes
 from eggjit.lower.kernel import Axis, Buffer, Index, Kernel, Position, Stage, Store, Unsupported, Value, axes_of
+from eggjit.lower.linear import linear, stays_within
 from eggjit.lower.values import Values
 
 MAX_NODES = 256
@@ -198,6 +199,8 @@ class Describer(Values):
         return self.scratch[k, rows]
 
     def clamped(self, at: Any, size: int) -> Value:
+        if (form := linear(at)) and stays_within(form, 0, size - 1):
+            return self.convert(at, "i32")
         for op, bound in (("maximum", 0), ("minimum", min(size - 1, extremes(at.dtype)[1]))):
             at = self.value(op, at.dtype, [at, self.constant(bound, at.dtype)])
         return self.convert(at, "i32")

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from itertools import takewhile
 
 from eggjit.lower.cpu import tuning
 from eggjit.lower.cpu.loops import Plan, Planner, sources
@@ -99,6 +100,9 @@ def traffic(tiling: Tiling, plans: list[Plan], target: Target) -> float:
         found = {b: footprint(tiling, b, index) for b, index in places + [store[:2] for store in plan.nest.stores]}
         parts |= {b: max(part, parts.get(b, part)) for b, part in found.items() if b in arrays}
         passes += sum(size for size, _ in found.values())
+        for buffer, index in places:  # a packed copy that the cache cannot hold comes again for each register tile
+            if buffer in tiling.packs.values() and tiling.bytes(buffer) > target.spaces[-1].bytes:
+                passes += tiling.bytes(buffer) * (sweeps(tiling, plan, index) - 1)
     once = 0.0
     for buffer, (size, run) in parts.items():
         whole = max(buffer.type.bytes, 1)
@@ -106,6 +110,11 @@ def traffic(tiling: Tiling, plans: list[Plan], target: Target) -> float:
     working = tiling.live_bytes + sum(size for size, _ in parts.values())
     space = next((space for space in reversed(target.spaces) if working <= space.bytes), target.spaces[0])
     return max(once, passes * tiling.count / space.bandwidth if working > tuning.FIRST_LEVEL else 0)
+
+
+def sweeps(tiling: Tiling, plan: Plan, index: Index) -> int:
+    around = takewhile(lambda axis: axis not in axes_of(index), plan.order)
+    return 1 if plan.split else math.prod(ceil_div(tiling.extent(axis), plan.shape.step(axis)) for axis in around)
 
 
 def footprint(tiling: Tiling, buffer: Buffer, index: Index) -> tuple[float, float]:

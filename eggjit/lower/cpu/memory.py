@@ -29,8 +29,7 @@ class Window:
     ):
         self.b, self.dtype, self.waiting, self.shape, self.lookup = b, memory.dtype, memory.waiting, shape, scope.lookup
         self.line = tuning.LINE // item_bytes(buffer)
-        strides, size = tiling.layout(buffer)
-        self.dims, self.offset_type = list(zip(index, strides)), "i32" if size < 2**31 else "i64"
+        self.dims, self.offset_type = tiling.steps(buffer, index), "i32" if tiling.layout(buffer)[1] < 2**31 else "i64"
         self.stride = tiling.stride(buffer, index, shape.vector)
         self.lanes = 1 if self.stride == 0 else shape.lanes
         self.column = woven_offset(tiling, buffer, index, shape.vector)
@@ -73,7 +72,7 @@ class Window:
                 self.squares[at] = transposed(b, rows)
             return self.squares[at][place]
         pointer, offsets = self.address(point)
-        return b.load(pointer, self.dtype, lanes, offsets or (self.ramp() if stride > 1 else None))
+        return b.load(pointer, self.dtype, lanes, offsets or (None if stride in (0, 1) else self.ramp()))
 
     def store(self, point: Point, value: Vector) -> None:
         b, lanes, stride = self.b, self.lanes, self.stride or 0

@@ -1,5 +1,7 @@
 """Emits a kernel's task: the tiles of one chunk, and for each of them the stages."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from eggjit.ir import Type
@@ -14,6 +16,7 @@ from eggjit.lower.cpu.stages import Emitter, Prefetch
 from eggjit.lower.cpu.tiling import Settings, Tiling, is_whole, item_bytes, lifetimes, round_up
 from eggjit.lower.cpu.tuning import Machine
 from eggjit.lower.kernel import Axis, Buffer, Index, Kernel, Store, Value, axes_of, points
+from eggjit.lower.masks import Floor
 
 
 class Code(NamedTuple):
@@ -73,20 +76,52 @@ def emit_tile(
     rows = Range(start, b.scalar("add", start, tiling.tile), tiling.tile, tiling.tile)
     emitter.bands = {axis: band_range(b, tiling, plans, axis, corner, rows) for axis in tiling.bands}
     for buffer, offset in offsets.items():
-        stride = sum(stride for row, stride in zip(buffer.rows, tiling.layout(buffer)[0]) if row is tiling.axis)
-        before = b.scalar("sub", offset, b.scalar("mul", start, stride * item_bytes(buffer)))
+        before = b.scalar("sub", offset, b.scalar("mul", start, tiling.row_stride(buffer) * item_bytes(buffer)))
         emitter.memories[buffer] = Memory(b.advanced("%scratch", "i8", before), buffer.type.dtype)
-    for plan in plans:
-        own = rows
-        if tiling.is_crossing(plan.nest) and tiling.is_ragged:  # the rows of the tile before must not count twice
-            is_needed = any(store.buffer in offsets for store in plan.nest.stores)
-            can_skip = plan.shape.step(tiling.axis) == 1 and not is_needed
-            own = rows._replace(start=unseen, grain=1) if can_skip else rows._replace(unseen=unseen)
-        scope = Scope(emitter.bands | {tiling.axis: own}, corner, {}, {})
-        for store in plan.nest.stores:
-            if plan.split and store.combine and store.buffer not in tiling.partials:
-                emitter.stage(filling(planner, store), scope)
-        emitter.stage(plan, scope)
+
+    def emit_stages(plans: list[Plan]) -> None:
+        for plan in plans:
+            own = rows
+            if tiling.is_crossing(plan.nest) and tiling.is_ragged:  # the rows of the tile before must not count twice
+                is_needed = any(store.buffer in offsets for store in plan.nest.stores)
+                can_skip = plan.shape.step(tiling.axis) == 1 and not is_needed
+                own = rows._replace(start=unseen, grain=1) if can_skip else rows._replace(unseen=unseen)
+            scope = Scope(emitter.bands | {tiling.axis: own}, corner, {}, {})
+            for store in plan.nest.stores:
+                if plan.split and store.combine and store.buffer not in tiling.partials:
+                    emitter.stage(filling(planner, store), scope)
+            emitter.stage(plan, scope)
+
+    for axis, (*_, floor) in tiling.bands.items():
+        ends = [k + 1 for k, p in enumerate(plans) if floor and any(s.buffer is floor.maxima for s in p.nest.stores)]
+        if floor and ends:
+            with whole_axis_unless_cleared(emitter, axis, floor, rows):
+                emit_stages(plans[: ends[0]])
+            plans = plans[ends[0] :]
+    emit_stages(plans)
+
+
+@contextmanager
+def whole_axis_unless_cleared(emitter: Emitter, axis: Axis, floor: Floor, rows: Range) -> Iterator[None]:
+    """Runs the body on the band. If a row does not clear the floor, it and all later stages take the whole axis."""
+    b, band, maxima = emitter.b, emitter.bands[axis], emitter.memories[floor.maxima]
+    stride = emitter.tiling.row_stride(floor.maxima)
+    b.emit(f"store i64 0, ptr {(failed := b.variable('i64'))}")
+
+    def widen_if_failed() -> str:
+        flag = b.assign(f"load i64, ptr {failed}")
+        start = b.scalar("mul", band.start, b.scalar("sub", 1, flag))
+        stop = b.scalar("smax", band.stop, b.scalar("mul", flag, axis.size))
+        emitter.bands[axis] = band._replace(start=start, stop=stop)
+        return flag
+
+    with b.loop(0, 2) as attempt, b.when(b.assign(f"icmp eq i64 {attempt}, {widen_if_failed()}")):
+        yield
+        with b.loop(rows.start, rows.stop) as row:
+            greatest = b.load(b.advanced(maxima.pointer, maxima.dtype, b.scalar("mul", row, stride)), maxima.dtype, 1)
+            with b.when(b.assign(f"bitcast {b.compare('ule', greatest, floor.score / 2).typed} to i1")):
+                b.emit(f"store i64 1, ptr {failed}")
+    widen_if_failed()
 
 
 def prefetches(tiling: Tiling, plans: list[Plan]) -> dict[Nest, list[Prefetch]]:
@@ -132,7 +167,7 @@ def band_range(
     b: Builder, tiling: Tiling, plans: list[Plan], axis: Axis, corner: dict[Axis, Scalar], rows: Range
 ) -> Range:
     """The part of an axis that a tile can see, widened to whole grains and to one step of every loop over it."""
-    (row, low, high), grain = tiling.bands[axis], tuning.BAND_GRAIN
+    (row, low, high, _), grain = tiling.bands[axis], tuning.BAND_GRAIN
     first, count = (rows.start, tiling.tile) if row is tiling.axis else (corner[row], 1)
     least = min(round_up(max(p.shape.step(axis) for plan in plans for p in plan.walk()), grain), axis.size)
 

@@ -2,18 +2,19 @@
 
 import math
 from collections.abc import Sequence
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import NamedTuple
 
 from eggjit.ir import DTYPES
 from eggjit.lower.cpu import tuning
 from eggjit.lower.cpu.nests import Nest, nests_of
-from eggjit.lower.kernel import Axis, Buffer, Index, Kernel, Store, Value, cone, points
+from eggjit.lower.kernel import Axis, Buffer, Index, Kernel, Position, Store, Value, cone, points
+from eggjit.lower.linear import linear
 from eggjit.lower.masks import Band, bands
 
 LONG = 16  # elements; a shorter dimension does not fill a vector
 
-bands_of = lru_cache(maxsize=64)(bands)
+bands_of = lru_cache(maxsize=64)(partial(bands, checks_floors=True))
 
 
 class Settings(NamedTuple):
@@ -104,10 +105,21 @@ class Tiling:
     def bytes(self, buffer: Buffer) -> int:
         return round_up(self.layout(buffer)[1] * item_bytes(buffer), tuning.LINE)
 
+    def row_stride(self, scratch: Buffer) -> int:
+        return sum(stride for row, stride in zip(scratch.rows, self.layout(scratch)[0]) if row is self.axis)
+
+    def steps(self, buffer: Buffer, index: Index) -> list[tuple[Position, int]]:
+        """Positions and strides, whose products add up to an element's place. A sliding window needs no gather."""
+        found: list[tuple[Position, int]] = []
+        for position, stride in zip(index, self.layout(buffer)[0]):
+            form = linear(position) if isinstance(position, Value) else None
+            found += [(axis or 1, factor * stride) for axis, factor in form.items()] if form else [(position, stride)]
+        return found
+
     def stride(self, buffer: Buffer, index: Index, axis: Axis | None) -> int | None:
         """How far a step along an axis moves an access. None if that depends on data."""
         total = 0
-        for position, stride in zip(index, self.layout(buffer)[0]):
+        for position, stride in self.steps(buffer, index):
             if position is axis:
                 total += stride
             elif isinstance(position, Value) and axis in position.axes:
