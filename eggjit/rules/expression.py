@@ -122,6 +122,8 @@ def build(op: str, operands: Sequence[Any], attrs: Sequence[Any], bound: Binding
 
 def call(tree: Any, bound: Bindings, builds: bool) -> Any:
     name, args = tree.func.id, items(tree.args, bound, builds)
+    if name == "sum" and builds and name not in bound:
+        return pairwise_sum(args[0], bound)
     if name in FUNCTIONS and name not in bound:
         return FUNCTIONS[name](*args)
     if name == "abs" and not isinstance(args[0], Term):
@@ -129,6 +131,13 @@ def call(tree: Any, bound: Bindings, builds: bool) -> Any:
     op, carried = bound.get(name) or Member(name, ())
     split = len(args) - len(OPS[op].attrs) + len(carried)
     return build(op, args[:split], carried + args[split:], bound)
+
+
+def pairwise_sum(terms: Sequence[Any], bound: Bindings) -> Any:
+    if len(terms) < 2:
+        return terms[0] if terms else 0
+    halves = terms[: len(terms) // 2], terms[len(terms) // 2 :]
+    return operate(ast.Add, [pairwise_sum(half, bound) for half in halves], bound, True)
 
 
 def operate(kind: type, args: Sequence[Any], bound: Bindings, builds: bool) -> Any:

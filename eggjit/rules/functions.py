@@ -148,6 +148,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "len": lambda items: len(items),
     "min": lambda first, *others: min(first, *others),
     "max": lambda first, *others: max(first, *others),
+    "sum": lambda items: sum(items),
     "all": lambda items: all(items),
     "any": lambda items: any(items),
     "zip": lambda first, *others: tuple(zip(first, *others, strict=True)),

@@ -17,7 +17,9 @@ __all__ = [
     "outer_spec",
     "outside",
     "reshaped_operands",
+    "result_axis",
     "side_by_side",
+    "summed_axes",
     "solved_after",
     "solved_before",
     "sum_spec",
@@ -176,6 +178,19 @@ def unpadded(s: str, margins: tuple[Shape, ...], *xs: Term) -> Iterator[tuple[li
     if len(around) == len(margins):
         ranges = [tuple(inside(label, *around.get(label, ())) for label in labels) for labels in spec.inputs[1:]]
         yield ranges, tuple(around.get(label, (0, 0)) for label in spec.output)
+
+
+def result_axis(s: str, axis: int) -> Iterator[int]:
+    """Where an axis of the first operand goes, if it is neither summed nor part of a diagonal."""
+    spec = parse_spec(s)
+    if spec.inputs[0].count(label := spec.inputs[0][axis]) == 1 and label in spec.output:
+        yield spec.output.index(label)
+
+
+def summed_axes(s: str) -> tuple[int, ...]:
+    """Those of the first operand, apart from diagonals."""
+    spec = parse_spec(s)
+    return tuple(k for k, label in enumerate(spec.inputs[0]) if label in spec.summed and spec.inputs[0].count(label) == 1)
 
 
 def side_by_side(s: str, x: Term, first: Term, second: Term) -> Iterator[tuple[int, Any, Any]]:

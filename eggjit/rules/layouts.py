@@ -16,6 +16,7 @@ __all__ = [
     "composed",
     "inside",
     "kept_axes",
+    "layers",
     "narrowed",
     "operand_ranges",
     "part_in_range",
@@ -25,6 +26,7 @@ __all__ = [
     "run_of_ranks",
     "shared_view",
     "view_ranges",
+    "viewed_layers",
     "viewed_padding",
 ]
 
@@ -114,6 +116,18 @@ def operand_ranges(member: Member, xs: Sequence[Term], ranges: Ranges) -> list[R
         raise ValueError(f"`{member.op}` is no map or reduction")
     needed = lambda loop, n: ranges[loop] if loop is not None and 0 <= loop < nest.rank else (0, n, 1)
     return [tuple(map(needed, reads, x.type.shape)) for x, reads in zip(xs, nest.reads)]
+
+
+def layers(x: Term, axis: int) -> list[Ranges]:
+    """The slice at each position along an axis."""
+    whole = [(0, size, 1) for size in x.type.shape]
+    return [(*whole[:axis], (k, k + 1, 1), *whole[axis + 1 :]) for k in range(x.type.shape[axis])]
+
+
+def viewed_layers(xs: Sequence[Term], axes: Axes, axis: int, result: Term) -> list[tuple[Term, Axes, Shape]]:
+    """For a view of a stack along `axis`: each layer, with the axes and the shape of its own view."""
+    shape = tuple(1 if k == axes[axis] else size for k, size in enumerate(result.type.shape))
+    return [(x, view_axes(x.type.shape, axes), shape) for x in xs]
 
 
 def run_of_ranks(x: Term, axis: int, ranges: Ranges) -> Iterator[tuple[Ranges, int, int]]:

@@ -34,7 +34,8 @@ def tile_sizes(row: Tiling, target: Target) -> Iterator[int]:
         for buffer, index in places
     )
     has_product = any(nest.has_product for nest in nests)
-    if across:
+    fills_vectors = across or (is_adjacent and has_product)
+    if fills_vectors:
         tile, least = tuning.STREAM_TILE if is_adjacent and not has_product else tuning.ACROSS_TILE, LANES
     else:
         tile, least = tuning.PRODUCT_TILE if has_product else tuning.ALONG_TILE, 1
@@ -51,7 +52,7 @@ def tile_sizes(row: Tiling, target: Target) -> Iterator[int]:
         tile //= 2
     for rows in dict.fromkeys([tile, roomy] if has_product else [tile]):
         # Tiles of even size leave the last one little to repeat.
-        multiple = next(m for m in (tuning.ACROSS_TILE if across else 12, LANES, 4, 1) if rows % m == 0)
+        multiple = next(m for m in (tuning.ACROSS_TILE if fills_vectors else 12, LANES, 4, 1) if rows % m == 0)
         yield min(round_up(ceil_div(size, ceil_div(size, rows)), multiple), size)
 
 
