@@ -17,7 +17,7 @@ from eggjit.rules.terms import Member, Term
 
 SCALINGS = ("mul", "div", "neg", "reshape", "view")
 PRODUCTS = (*SCALINGS, "einsum", "move")
-MAX_SCALES = 4
+MAX_SCALES = 8  # or half as many, behind over two contractions
 MAX_LOOKED_AT = 48
 STRUCTURES = ("select", "pad", "scatter_add", "gather", "concatenate", "triangular_solve")
 
@@ -80,8 +80,9 @@ def may_rescale(scale: Term, *xs: Term) -> bool:
         return False
     operands = lambda node: (Term(scale.graph, k) for k in node.args)
     is_scale = lambda x: not x.type.shape or made_by(x, "full") or is_spread(x)
-    products = (node for node in behind(xs, lambda node: node.op in PRODUCTS) if node.op in ("mul", "div", "einsum"))
-    return sum(any(map(is_scale, operands(node))) for node in products) <= MAX_SCALES
+    products = [node for node in behind(xs, lambda node: node.op in PRODUCTS) if node.op in ("mul", "div", "einsum")]
+    is_recurrence = sum(node.op == "einsum" for node in products) > 2
+    return sum(any(map(is_scale, operands(node))) for node in products) <= MAX_SCALES // (1 + is_recurrence)
 
 
 def is_spread(x: Term) -> bool:
