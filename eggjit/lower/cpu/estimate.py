@@ -93,7 +93,7 @@ def product_flops(tiling: Tiling, plans: list[Plan]) -> float:
 
 def traffic(tiling: Tiling, plans: list[Plan], target: Target) -> float:
     """Seconds for each array to pass through once, or for the stages to read a tile from the cache that holds it."""
-    arrays = {*tiling.kernel.inputs, *tiling.kernel.outputs}
+    arrays, packs = {*tiling.kernel.inputs, *tiling.kernel.outputs}, tiling.packs.values()
     parts: dict[Buffer, tuple[float, float]] = {}
     passes = 0.0
     for plan in plans:
@@ -101,9 +101,8 @@ def traffic(tiling: Tiling, plans: list[Plan], target: Target) -> float:
         found = {b: footprint(tiling, b, index) for b, index in places + [store[:2] for store in plan.nest.stores]}
         parts |= {b: max(part, parts.get(b, part)) for b, part in found.items() if b in arrays}
         passes += sum(size for size, _ in found.values())
-        for buffer, index in places:  # a packed copy that the cache cannot hold comes again for each register tile
-            if buffer in tiling.packs.values() and tiling.bytes(buffer) > target.spaces[-1].bytes:
-                passes += tiling.bytes(buffer) * (sweeps(tiling, plan, index) - 1)
+        if sum(map(tiling.bytes, packs)) > target.spaces[-1].bytes:  # then they come again for each register tile
+            passes += sum(tiling.bytes(b) * (sweeps(tiling, plan, index) - 1) for b, index in places if b in packs)
     once = 0.0
     for buffer, (size, run) in parts.items():
         whole = max(buffer.type.bytes, 1)
