@@ -115,9 +115,14 @@ class Search:
             if bound > (least := best.saving if best else self.least):
                 choice = self.priced(group, recipe)
                 has_failed |= choice is None
-                if choice and choice.saving > max(least, self.least + MARGIN * choice.schedule.seconds):
+                if choice and choice.saving > max(least, self.least + self.doubt(choice)):
                     best = choice
         return best, has_failed
+
+    def doubt(self, choice: Choice) -> float:
+        """What a kernel must save. Its matrix products are already priced above XLA's."""
+        products = sum(self.estimates[k].seconds for k in choice.group.owned if self.flow.is_matmul[k])
+        return MARGIN * max(choice.schedule.seconds - products, 0)
 
     def replaced_seconds(self, group: Group) -> float:
         """A copy spares XLA its node only if every other user makes one too."""
