@@ -19,7 +19,7 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# Measures everything, and rewrites the tables in docs/benchmarks.md and the README's chart.
+# Measures everything, and rewrites the tables in docs/ and the README's chart.
 bench: $(READY)
 	$(BIN)/python -m benchmarks --update-docs
 

@@ -54,6 +54,29 @@ def logistic_gradient(i):
     return jax.value_and_grad(loss), (i.normal(100, std=0.1), i.normal(i.n(50000), 100), i.normal(i.n(50000)))
 
 
+@application("statistics")
+def survival_gradient(i):
+    def loss(w, x, times):
+        at_risk = times >= times[:, None]
+        return -(x @ w - jnp.log((at_risk * jnp.exp(x @ w)).sum(1))).mean()
+
+    return jax.value_and_grad(loss), (i.normal(20, std=0.1), i.normal(i.n(3000), 20), i.normal(i.n(3000)))
+
+
+@application("statistics")
+def unit_columns(i):
+    return lambda x: x / jnp.linalg.norm(x, axis=0), (i.normal(i.n(4000), 700),)
+
+
+@application("physics")
+def periodic_potential(i):
+    def potential(x):
+        d = (x[:, None] - x + 5) % 10 - 5
+        return (((d**2.0).sum(-1) + 0.1) ** -0.5).sum(1)
+
+    return potential, (i.normal(i.n(1500), 3, std=4),)
+
+
 @application("physics")
 def lennard_jones_forces(i):
     def energy(x):
@@ -152,6 +175,25 @@ def class_token(i):
     return block, (i.normal(16, i.n(197), 256), i.normal(256, 1024, std=0.06), i.normal(1024, 256, std=0.03))
 
 
+@application("vision")
+def bilateral_filter(i):
+    def smooth(image):
+        (height, width), padded = image.shape, jnp.pad(image, 2, mode="edge")
+        window = jnp.stack([padded[y : y + height, x : x + width] for y in range(5) for x in range(5)])
+        weights = jnp.exp(-4 * (window - image) ** 2)
+        return (weights * window).sum(0) / weights.sum(0)
+
+    return smooth, (i.normal(i.n(500), i.n(500)),)
+
+
+@application("graphs")
+def neighbour_distances(i):
+    def distances(x):
+        return jnp.sort(jnp.fill_diagonal(squared_distances(x, x), jnp.inf, inplace=False))[:, :4]
+
+    return distances, (i.normal(i.n(1000) + 4, 3),)
+
+
 @application("graphs")
 def graph_convolution(i):
     def layer(edges, x, w):
@@ -192,6 +234,12 @@ def periodogram(i):
         return (x * jnp.cos(phase)).sum(1) ** 2 + (x * jnp.sin(phase)).sum(1) ** 2
 
     return power, tuple(i.normal(i.n(3000)) for _ in range(3))
+
+
+@application("signals")
+def uneven_fourier_transform(i):
+    transform = lambda t, x, frequencies: jnp.abs(jnp.exp(-2j * jnp.pi * frequencies[:, None] * t) @ x)
+    return transform, tuple(i.normal(i.n(1500)) for _ in range(3))
 
 
 @application("signals")
