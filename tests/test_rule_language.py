@@ -185,6 +185,21 @@ def test_a_short_file_changes_what_jit_runs(write):
     np.testing.assert_allclose(eggjit.jit(lambda x: jnp.tanh(x))(x), np.tanh(x), rtol=1e-6)
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "op tan(x) = sin(x) / cos(x)\nrule own (fast, replace): tan(x) => x",
+        "op scaling(x) = sin(x) / cos(x)\nrule own (fast, replace): scaling(x) => x",
+        "op sum(x) = x\nrule own (fast, replace): sin(x) / cos(x) => sum(x)",
+        "family root = sin\nfamily inside = cos\nrule own (fast, replace): root(x) / inside(x) => x",
+        "family sum = div\nrule own (fast, replace): sum(sin(x), cos(x)) => x  if rank(x) == 1",
+        "rule own (fast, replace): sin(scatter) / cos(scatter) => scatter",
+    ],
+)
+def test_a_user_s_name_hides_a_shipped_one(text, write):
+    assert optimize("div(sin(x), cos(x))", write(text), numerics="fast").program == program("x")
+
+
 # The caret must point at `^`, which is taken out.
 ERRORS = [
     ("R001", "^rul r (exact): -x => x", "did you mean `rule`?"),
@@ -199,7 +214,7 @@ ERRORS = [
     ("R002", f"rule ^r (exact): -x => x{' for a in ()' * 5}", "split"),
     ("R002", "op f(x) = x + x + x + x + x + x\nrule r (exact): -x => ^f(f(f(f(x))))", "split"),
     ("R003", "rule r (exact): -x => x\nrule ^r (exact): -x => x", "rename"),
-    ("R003", "op ^exp(x) = x", "another"),
+    ("R003", "op twice(x) = x + x\nfamily ^twice = add", "another"),
     ("R003", "op f(^x, x) = x", "own"),
     ("R004", "rule r (exact): -^x[0] => x", "ops, variables"),
     ("R004", "rule r (exact): -x => ^x.shape", "did you mean `shape`?"),

@@ -52,7 +52,7 @@ class Dice(NamedTuple):
         return self.rng.sample(items, len(items)) if self.chance(0.5) else list(items)
 
     def constant(self, dtype: str) -> Any:
-        pools = [SMALL, (0, 1, 2, 3, 4, 5), self.numbers or SMALL, SMALL if self.is_tame else hard_values(dtype)]
+        pools = [SMALL, (0, -0.0, 1, 2, 3, 4, 5), self.numbers or SMALL, SMALL if self.is_tame else hard_values(dtype)]
         value = self.rng.choice(self.rng.choice(pools))
         if Type((), dtype).kind in "iu":
             value = int(value) % 2**64 if math.isfinite(value) else 0

@@ -19,10 +19,10 @@ __all__ = [
     "reshaped_operands",
     "result_axis",
     "side_by_side",
-    "summed_axes",
     "solved_after",
     "solved_before",
     "sum_spec",
+    "summed_axes",
     "terms",
     "transposed_result",
     "transposition",
@@ -190,7 +190,9 @@ def result_axis(s: str, axis: int) -> Iterator[int]:
 def summed_axes(s: str) -> tuple[int, ...]:
     """Those of the first operand, apart from diagonals."""
     spec = parse_spec(s)
-    return tuple(k for k, label in enumerate(spec.inputs[0]) if label in spec.summed and spec.inputs[0].count(label) == 1)
+    return tuple(
+        k for k, label in enumerate(spec.inputs[0]) if label in spec.summed and spec.inputs[0].count(label) == 1
+    )
 
 
 def side_by_side(s: str, x: Term, first: Term, second: Term) -> Iterator[tuple[int, Any, Any]]:

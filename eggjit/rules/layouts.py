@@ -16,7 +16,7 @@ __all__ = [
     "composed",
     "inside",
     "kept_axes",
-    "layers",
+    "layer_ranges",
     "narrowed",
     "operand_ranges",
     "part_in_range",
@@ -118,7 +118,7 @@ def operand_ranges(member: Member, xs: Sequence[Term], ranges: Ranges) -> list[R
     return [tuple(map(needed, reads, x.type.shape)) for x, reads in zip(xs, nest.reads)]
 
 
-def layers(x: Term, axis: int) -> list[Ranges]:
+def layer_ranges(x: Term, axis: int) -> list[Ranges]:
     """The slice at each position along an axis."""
     whole = [(0, size, 1) for size in x.type.shape]
     return [(*whole[:axis], (k, k + 1, 1), *whole[axis + 1 :]) for k in range(x.type.shape[axis])]

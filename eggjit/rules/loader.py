@@ -17,7 +17,6 @@ from eggjit.ir.op import DIALECTS
 from eggjit.options import NUMERICS
 from eggjit.rules.expression import clauses_of
 from eggjit.rules.facts import FACTS, SHORTHANDS
-from eggjit.rules.functions import FUNCTIONS
 from eggjit.rules.rule import Rule, RuleSet
 from eggjit.rules.sides import NAMED_OPS, Definition, Sides
 from eggjit.rules.statement import REFERENCE, Statement, statements
@@ -102,6 +101,7 @@ class Loader:
         self.files: list[File] = []
         self.rules: list[Rule] = []
         self.places: dict[tuple[str, bool], Place] = {}  # of each rule, by its name and whether it is shipped
+        self.declared: set[tuple[str, bool]] = set()  # families and ops, likewise
         self.families: dict[str, tuple[str, ...]] = {}
         self.definitions: dict[str, Definition] = {}
         self.moves: dict[tuple[str, str], float] = {}  # and their costs
@@ -169,8 +169,11 @@ class Loader:
 
     def declare(self, s: Statement, keyword: str, head: re.Match[str], words: list[str]) -> None:
         name, sides = head[1], Sides(s, self.families, self.definitions)
-        if any(name in taken for taken in (OPS, FUNCTIONS, FACTS, self.families, self.definitions, ["maybe_view"])):
+        # A user's name hides a shipped one, so that no release can take it from them.
+        key = name, is_shipped(s.place(0))
+        if key in self.declared or name in (*FACTS, "maybe_view"):
             raise s.refuse("R003", head.start(1), f"the name `{name}` is taken", "choose another")
+        self.declared.add(key)
         if keyword == "op":
             if len(set(words)) < len(words):
                 raise s.refuse("R003", head.start(2), "two parameters have one name", "give each its own")
@@ -179,6 +182,7 @@ class Loader:
             if any(isinstance(node, ast.comprehension) for node in ast.walk(meaning)):
                 raise s.refuse("R004", meaning, "the meaning of an op cannot hold `for`", "move it to the rule")
             self.definitions[name] = Definition(tuple(words), meaning)
+            self.families.pop(name, None)
             return
         members: list[str] = []
         for word in words:
@@ -187,6 +191,7 @@ class Loader:
                 raise s.refuse("R005", s.find(head.start(2), word), f"there is no op `{word}`", fix)
             members += found
         self.families[name] = tuple(dict.fromkeys(members))
+        self.definitions.pop(name, None)
 
     def rule(self, s: Statement, kind: str, head: re.Match[str], words: list[str]) -> None:
         name, at = head[1], s.place(head.start(1))

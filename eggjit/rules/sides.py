@@ -31,6 +31,7 @@ class Sides:
         self.refuse, self.families, self.definitions = statement.refuse, families, definitions
         self.has_declared_ops = any(token in definitions for token, _ in statement.tokens)
         self.arrays: set[str] = set()  # the variables that stand for operands
+        self.chosen: set[str] = set()  # the families that the left side picks a member of
 
     def expanded(self, tree: Any) -> Any:
         """With each declared op replaced by its meaning, which takes the place of the call in messages."""
@@ -104,10 +105,11 @@ class Sides:
             if position and not any(role == roles.get(name) == "an operand" for name, role in found):
                 raise self.refuse("R007", tree, "this pattern shares no operand with those before it", "share one")
             for name, role in found:
-                if roles.setdefault(name, role) != role or (role != "a family" and name in self.families):
-                    message = f"`{name}` is both {role} and {roles[name] if roles[name] != role else 'a family'}"
+                if roles.setdefault(name, role) != role:
+                    message = f"`{name}` is both {role} and {roles[name]}"
                     raise self.refuse("R008", tree, message, "give each its own name")
         self.arrays = {name for name, role in roles.items() if role == "an operand"}
+        self.chosen = {name for name, role in roles.items() if role == "a family"}
         return forms, set(roles)
 
     def patterns(self, tree: ast.expr) -> list[Pattern]:
@@ -229,9 +231,9 @@ class Sides:
                 self.checked(child.value if isinstance(child, ast.Starred) else child, bound, builds)
 
     def checked_call(self, tree: ast.Call, name: str, bound: set[str], builds: bool) -> None:
-        if name in bound and name not in self.families:
+        if name in bound and name not in self.chosen:
             raise self.refuse("R008", tree, f"`{name}` is a variable here", "give the variable another name")
-        if name in FUNCTIONS:
+        if name in FUNCTIONS and name not in self.families:
             if not any(isinstance(arg, ast.Starred) for arg in tree.args) and (form := takes(name, len(tree.args))):
                 raise self.refuse("R006", tree, f"wrong number of arguments to `{name}`", f"write {form}")
         elif not builds and (name != "abs" or any(map(self.is_array, tree.args))):
