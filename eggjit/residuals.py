@@ -16,7 +16,7 @@ WIDENING = 8  # the hidden layer of an MLP is at most about 6 times as wide as i
 # Kernels recompute these for less than a trip to memory costs.
 CHEAP = frozenset(
     """abs acos acosh add add_any and asin asinh atan atan2 atanh broadcast_in_dim ceil clamp convert_element_type copy
-    cos cosh div eq erf erfc exp exp2 expm1 floor ge gt integer_pow iota is_finite le log log1p log2 logistic lt max min
+    cos cosh div eq erf erfc exp exp2 expm1 floor ge gt integer_pow iota is_finite le log log1p logistic lt max min
     mul name ne neg not or polynomial pow reduce_and reduce_max reduce_min reduce_or reduce_sum rem reshape round rsqrt
     select_n sign sin sinh sqrt square squeeze stop_gradient sub tan tanh transpose xor""".split()  # noqa: SIM905
 )

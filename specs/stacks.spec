@@ -29,10 +29,16 @@ case gaussians_with_a_negative_scale
   lacks   f32[48, 48, 60]
 
 case gaussians_with_a_width
-  given   x: f32[48, 60], y: f32[48, 60], width: f32[60]
-  jax     jnp.exp(-(x[:, None] ** 2 + y**2) / width**2).sum(-1)
+  given   x: f32[48, 60], y: f32[48, 60]
+  jax     jnp.exp(-(x[:, None] ** 2 + y**2) / 0.18).sum(-1)
   uses    separate_scaled_decay
   lacks   f32[48, 48, 60]
+
+# A width of 0 would turn a term of 0 into NaN.
+case an_unknown_width_stays_outside
+  given   x: f32[48, 60], y: f32[48, 60], width: f32[60]
+  jax     jnp.exp(-(x[:, None] ** 2 + y**2) / width**2).sum(-1)
+  never   separate_scaled_decay
 
 # One factor could overflow where the other makes up for it.
 case terms_of_either_sign_stay_together

@@ -36,7 +36,7 @@ for side, low, turned in itertools.product([False, True], repeat=3):
     solve = partial(lax.linalg.triangular_solve, TRIANGLE, left_side=side, lower=low, transpose_a=turned)
     MODELLED[f"solve {side} {low} {turned}"] = lambda x, i, solve=solve, side=side: solve(x.T if side else x)
 PASSED = {
-    "sort": lambda x, i: jnp.sort(x),
+    "sort": lambda x, i: jnp.sort(x, stable=False),
     "scatter max": lambda x, i: x.at[i].max(0.0),
     "random": lambda x, i: jax.random.uniform(jax.random.key(i[0]), (3,)),
 }

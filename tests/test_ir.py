@@ -39,7 +39,7 @@ CASES = {
     "scatter_set": (lambda x, k, u: x.at[k].set(u), f32(4, 2), i32(3, 0, -2, 9), f32(4, 2)),
     "sorts": (lambda x: (jnp.sort(x, 0), jnp.argsort(x), lax.sort_key_val(x[0], jnp.arange(5))), f32(3, 5).round()),
     "cases": (lambda k, x: lax.select_n(k, x, -x, x * x), i32(0, 1, 2, 1), f32(4)),
-    "powers": (lambda x: (x ** jnp.arange(4), jnp.log2(x * x), jnp.sinc(x)), f32(4)),
+    "powers": (lambda x: (x ** jnp.arange(4), jnp.sinc(x)), f32(4)),
     "triangular_solve": (
         lambda a, b: [
             lax.linalg.triangular_solve(m, b, left_side=True, lower=low, transpose_a=t, unit_diagonal=u)

@@ -188,6 +188,18 @@ SPOILED_BY_ALGEBRA = {
         lambda t, f: jnp.exp(-((t[:, None] * f) ** 4)).sum(1),
         *(1e-12 * normal(600), 1e12 * normal(500)),
     ),
+    "a square that two kernels need": (lambda x: jnp.exp(x * x + -(x * x).max()).sum(1), 1e6 * normal(1500, 2100)),
+    "a write through a function": (
+        lambda a, v, i: (a @ a @ v).at[i[:9] % 9].apply(jnp.tanh),
+        normal(300, 300),
+        normal(300),
+        labels,
+    ),
+    "log2 at powers of two": (
+        lambda p, a: jnp.floor(jnp.log2(p)) + 0 * (a @ a @ a[0])[:240],
+        np.float32(2.0 ** np.arange(-120, 120)),
+        normal(300, 300),
+    ),
     "exact picks": (residuals, centres[labels] + 1e-3 * normal(600, 200), labels, centres, normal(200)),
 }
 

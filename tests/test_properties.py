@@ -101,7 +101,7 @@ def soak(seeds, lengths=(1, 2, 3, 4), **changes):
 
 
 def test_rules_fire_and_kernels_are_made_on_what_is_drawn():
-    seen = soak(range(25), runs=False)
+    seen = soak(range(40), runs=False)
     assert sum(key.startswith("rule ") for key in seen) >= 40
     assert seen["kernels"] >= 10 and seen["unbounded"] < 0.2 * seen["elements"]
 

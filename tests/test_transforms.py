@@ -252,7 +252,7 @@ def test_tags_add_up_and_survive_transforms_and_fusion():
     program = trace(function)(np.ones(300, np.float32), np.ones((300, 9), np.float32), np.ones(9, np.float32))
     named = lambda p: {name: [p.nodes[k].op for k in found] for name, found in T.tagged(p).items()}
     pairs = ["sub", "integer_pow", "neg", "exp"]
-    assert named(program) == {"pairs": pairs, "model": [*pairs, "einsum", "einsum"], "order": ["primitive"]}
+    assert named(program) == {"pairs": pairs, "model": [*pairs, "einsum", "einsum"], "order": ["sort"]}
     assert named(T.batch(program, 2)) == named(program)
     result = eggjit.optimize(program, kernels="always")
     fused = named(result.program)

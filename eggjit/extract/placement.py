@@ -8,7 +8,7 @@ from eggjit.extract.flow import Flow
 from eggjit.extract.groups import Group, Rows
 from eggjit.ir import OPS, Builder, Program
 from eggjit.lower.axes import SHORT
-from eggjit.lower.describe import REGISTERS, is_short
+from eggjit.lower.describe import REGISTERS, is_multiplication, is_short
 from eggjit.memory.forms import within
 from eggjit.memory.routes import Tree
 from eggjit.memory.solver import Site, solve
@@ -55,7 +55,7 @@ def body_of(flow: Flow, group: Group) -> Body | None:
         if k in held and k not in pinned:
             values[k] = builder.add("move", [values[k]], held[k])
             moves.update(routes.path(homes[k], held[k]).moves, routes.path(held[k], REGISTERS).moves)
-        elif node.op == "mul" and k not in group.owned and inner_uses[k] == 1 and len(flow.readers[k]) > 1:
+        elif is_multiplication(node) and inner_uses[k] == 1 and len(flow.readers[k]) > 1:
             values[k] = builder.add("move", [values[k]], REGISTERS)  # so that no copy fuses it with an add
     rows = tuple(group.members[k] for k in group.outputs)
     return Body(builder.finish([values[k] for k in group.outputs]), rows, operands, tuple(order), tuple(sorted(moves)))

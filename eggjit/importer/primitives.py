@@ -17,7 +17,7 @@ RENAMED = {
     "not": "bit_not", "reduce_or": "reduce_any", "reduce_and": "reduce_all",
 }  # fmt: skip
 # Hints that change no value.
-IGNORED = {"weak_type", "indices_are_sorted", "unique_indices", "update_jaxpr", "update_consts", "conjugate_a"}
+IGNORED = {"weak_type", "indices_are_sorted", "unique_indices", "update_consts", "conjugate_a"}
 
 
 class NotModelled(Exception):
@@ -147,7 +147,7 @@ def gather(
     return result
 
 
-def scatter(op: str, b: ArrayBuilder, args: list[int], out: Type, dimension_numbers: Any, mode: Any) -> int:
+def scatter(op: str, b: ArrayBuilder, args: list[int], out: Type, dimension_numbers: Any, mode: Any, **_: Any) -> int:
     base, indices, updates = args
     is_one_window = op == "scatter_set" and len(b.type(indices).shape) == 1  # XLA writes that in place
     if mode.name not in ("PROMISE_IN_BOUNDS", "FILL_OR_DROP") or is_one_window:
@@ -281,7 +281,6 @@ TRANSLATIONS: dict[str, tuple[Callable[..., Any], str]] = {
     ),
     "clamp": (lambda b, args, out: b.map("minimum", [b.map("maximum", args[:2], out), args[2]], out), ""),
     "one_minus_square": (one_minus_square, ""),
-    "log2": (lambda b, args, out: b.add("mul", [b.add("log", args), b.full(1 / np.log(2), out)]), ""),
     "pow": (power, ""),
     "polynomial": (polynomial, "unroll"),
     "select_n": (select, ""),
@@ -303,8 +302,8 @@ TRANSLATIONS: dict[str, tuple[Callable[..., Any], str]] = {
     "unstack": (unstack, "axis"),
     "dot_general": (dot_general, "dimension_numbers precision preferred_element_type"),
     "gather": (gather, "dimension_numbers slice_sizes mode fill_value"),
-    "scatter": (partial(scatter, "scatter_set"), "dimension_numbers mode"),
-    "scatter-add": (partial(scatter, "scatter_add"), "dimension_numbers mode"),
+    "scatter": (partial(scatter, "scatter_set"), "dimension_numbers mode"),  # `.at[].apply` has an update_jaxpr
+    "scatter-add": (partial(scatter, "scatter_add"), "dimension_numbers mode update_jaxpr"),
     "sort": (sort, "dimension is_stable num_keys"),
     "triangular_solve": (triangular_solve, "left_side lower transpose_a unit_diagonal"),
     **{op: (position(op), "axes index_dtype") for op in OPS if "position" in OPS[op].tags},

@@ -7,13 +7,12 @@ from collections.abc import Iterable, Sequence
 from functools import lru_cache, reduce
 from typing import Any
 
-from eggjit.ir import OPS, Nest, Program
+from eggjit.ir import OPS, Nest, Node, Program
 from eggjit.ir.contraction import neutral
 from eggjit.ir.spec import parse_spec
 from eggjit.ir.types import KINDS, extremes
 from eggjit.lower.axes import SHORT, shared_axes
 from eggjit.lower.kernel import Axis, Buffer, Index, Kernel, Position, Stage, Store, Unsupported, Value, axes_of
-from eggjit.lower.linear import linear, stays_within
 from eggjit.lower.values import Values
 
 MAX_NODES = 256
@@ -35,6 +34,10 @@ def accumulator(dtype: str) -> str:
 
 def is_short(nest: Nest) -> bool:
     return math.prod(nest.sizes[nest.rank :]) <= SHORT
+
+
+def is_multiplication(node: Node) -> bool:
+    return node.op in ("mul", "square") or (node.op, node.attrs) == ("integer_pow", (2,))
 
 
 class Describer(Values):
@@ -147,8 +150,7 @@ class Describer(Values):
     def is_private_mul(self, k: int) -> bool:
         """Whether node k may fuse with its one user. No one else then sees it rounded another way."""
         node = self.body.nodes[k]
-        is_mul = node.op in ("mul", "square") or (node.op, node.attrs) == ("integer_pow", (2,))
-        return is_mul and self.uses[k] == 1 and node.type.dtype in ("f32", "f64")
+        return is_multiplication(node) and self.uses[k] == 1 and node.type.dtype in ("f32", "f64")
 
     def factors(self, k: int, loops: Index) -> list[Value]:
         """The two of a product or a square."""
@@ -199,8 +201,6 @@ class Describer(Values):
         return self.scratch[k, rows]
 
     def clamped(self, at: Any, size: int) -> Value:
-        if (form := linear(at)) and stays_within(form, 0, size - 1):
-            return self.convert(at, "i32")
         for op, bound in (("maximum", 0), ("minimum", min(size - 1, extremes(at.dtype)[1]))):
             at = self.value(op, at.dtype, [at, self.constant(bound, at.dtype)])
         return self.convert(at, "i32")

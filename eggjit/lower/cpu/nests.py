@@ -12,6 +12,7 @@ from eggjit.lower.cpu import tuning
 from eggjit.lower.cpu.builder import BITS
 from eggjit.lower.cpu.elementwise import supported
 from eggjit.lower.kernel import Axis, Kernel, Stage, Store, Unsupported, Value, axes_of, cone
+from eggjit.lower.linear import linear
 
 Term = tuple[Value, str]  # and the op that folds it
 
@@ -41,6 +42,8 @@ class Nest:
         def operands(value: Value) -> Sequence[Value]:
             if is_given(value):
                 return ()
+            if value.op == "load":  # a linear index becomes strides
+                return [arg for arg in value.args if not linear(arg)]
             if value.op == "reduce" and value not in self.inner:
                 self.inner[value] = Nest(value.attrs[1], frozenset(value.attrs[1]), results=[value])
             return self.inner[value].given if value.op == "reduce" else value.args
