@@ -257,7 +257,7 @@ def test_tags_add_up_and_survive_transforms_and_fusion():
     result = eggjit.optimize(program, kernels="always")
     fused = named(result.program)
     assert result.report.to_dict()["tags"] == T.tagged(result.program)
-    assert (fused["pairs"], fused["order"]) == (["kernel"], ["primitive"])
+    assert (fused["pairs"], fused["order"]) == (["kernel"], ["sort"])
     assert "exp" in named(T.pullback(program))["pairs"]
 
 
