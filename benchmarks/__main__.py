@@ -114,7 +114,7 @@ def main() -> int:
             show(tables.row_line(section, row))
         if rows:
             results[section] = {"conditions": conditions(), "rows": rows}
-            if "speed_up" in rows[0]:
+            if "speed_up" in rows[0] and len(rows) > 1:
                 show(f"\n{tables.summary(rows)}")
             if args.update_docs:
                 update_docs(results)

@@ -1,6 +1,6 @@
 """Times `get_conn_padded` beside NetKet's own operators and nkDSL's, on a periodic square lattice.
 
-Importing NetKet turns on 64-bit types, so only child processes do.
+NetKet works in 64-bit types, so only child processes import it.
 """
 
 import statistics
@@ -62,6 +62,7 @@ BUILDERS = {"eggjit": ours, "NetKet": netkets, "nkDSL": nkdsls}
 def lattice(settings: Settings) -> tuple[Any, Any, Any]:
     import netket as nk
 
+    jax.config.update("jax_enable_x64", True)
     graph = nk.graph.Square(SIDE)
     hilbert = nk.hilbert.Spin(0.5, graph.n_nodes)
     return hilbert, graph, jax.block_until_ready(hilbert.random_state(jax.random.key(0), settings.inputs().n(STATES)))

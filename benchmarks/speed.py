@@ -24,7 +24,7 @@ def runnable(cases: Cases) -> Cases:
     for row, function, inputs in cases:
         try:
             jax.jit(function).lower(*inputs[0])
-        except NotImplementedError as reason:  # JAX has no factorizations in 16 bits
+        except (NotImplementedError, TypeError) as reason:  # JAX has no factorizations in 16 bits
             print(f"{row['name']} is skipped: {reason}", file=sys.stderr)
         else:
             yield row, function, inputs
