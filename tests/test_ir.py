@@ -220,3 +220,14 @@ def test_a_product_of_many_halves_overflows_only_at_its_end():
     large, small = np.full(2, 1024, np.float16), np.full(2, 2.0**-14, np.float16)
     for args in ((large, large, small), (small, large, large)):
         np.testing.assert_array_equal(program(*args), [64, 64])
+
+
+def test_a_sum_of_nothing_is_zero_beside_an_overflow():
+    program = eggjit.parse("def main(x: f32, y: f32[3], z: f32[0]):\n    return einsum(x, y, z, ',a,b->a')")
+    assert program(np.float32(1e30), np.full(3, 1e30, np.float32), f32(0)).tolist() == [0, 0, 0]
+
+
+def test_a_narrow_sum_accumulates_wide():
+    program = eggjit.parse("def main(x: bf16[3, 33, 33, 3]):\n    return reduce_sum(x, (1, 3))")
+    x = np.random.default_rng(0).uniform(0.25, 4, (3, 33, 33, 3)).astype(DTYPES["bf16"])
+    np.testing.assert_allclose(np.float32(program(x)), np.float32(x).sum((1, 3)), 2.0**-8)

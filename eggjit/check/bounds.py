@@ -26,7 +26,7 @@ ROUNDINGS |= dict.fromkeys(("sinh", "cosh", "asinh", "acosh", "atanh"), 4)
 # Where a pole or a step may lie within the operands' errors.
 BREAKS: dict[str, Callable[[Sequence[Array], Sequence[Array]], Array]] = {
     "rem": lambda xs, errors: (errors[0] > 0) | (errors[1] > 0),
-    "pow": lambda xs, errors: (errors[0] > 0) & (abs(xs[0]) <= errors[0]),
+    "pow": lambda xs, errors: ((errors[0] > 0) & (abs(xs[0]) <= errors[0])) | ((xs[0] < 0) & (errors[1] > 0)),
     "tan": lambda xs, errors: abs(np.cos(xs[0])) <= errors[0],
     "atan2": lambda xs, errors: (errors[0] + errors[1] > 0) & (abs(xs[0]) <= errors[0]) & (xs[1] <= errors[1]),
 }
@@ -203,14 +203,19 @@ def ranked(node: Node, xs: Sequence[Bounded], value: Array) -> Bounded:
 # Sums of products
 
 
-def contracted(function: Callable[..., Array], xs: Sequence[Bounded], value: Array, factors: int) -> Bounded:
+def contracted(
+    function: Callable[..., Array], xs: Sequence[Bounded], value: Array, factors: int, in_turn: bool = False
+) -> Bounded:
     """`function` sums products of `factors` elements. Its bound comes from applying it to magnitudes."""
     over = lambda parts: np.asarray(function([np.asarray(part, float) for part in parts]))
     (unit, tiny, greatest), is_half = limits(value), value.dtype == np.float16
     sizes, terms = [magnitude(x.value) for x in xs], over(np.ones(x.error.shape) for x in xs)
     size, outer = over(sizes), over(m + finite_part(x.error) for m, x in zip(sizes, xs))
     reach = np.maximum(over(x.reach for x in xs), 1)
-    summing = min(unit, SLACK * 2.0**-24) * np.sqrt(np.maximum(terms - 1, 0))  # sums run in float32 or wider
+    # Sums run in blocks, in float32 or wider. XLA's scatter adds one term after another, in their own type.
+    additions = np.maximum(terms - 1, 0)
+    summing = unit / SLACK * additions if in_turn else 0.0
+    summing = np.maximum(summing, min(unit, SLACK * 2.0**-24) * np.sqrt(additions))
     error = outer - size + (factors * unit + summing) * outer + factors * tiny * (1 if is_half else reach)
     live = terms if all(x.live.all() for x in xs) else over(x.live for x in xs)
     if np.isfinite(value).all():
@@ -252,7 +257,8 @@ def summed(node: Node, xs: Sequence[Bounded], value: Array) -> Bounded:
     if any(i.error.any() for i in indices):
         return plain(value, ANYTHING)
     factors = xs[0].value.size // max(value.size, 1) if node.op == "reduce_prod" else len(data)
-    return contracted(lambda parts: apply(node, [*parts, *(i.value for i in indices)]), data, value, factors)
+    function = lambda parts: apply(node, [*parts, *(i.value for i in indices)])
+    return contracted(function, data, value, factors, in_turn=node.op == "scatter_add")
 
 
 def solved(node: Node, xs: Sequence[Bounded], value: Array) -> Bounded:

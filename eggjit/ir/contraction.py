@@ -77,11 +77,13 @@ def lower_einsum(xs: Sequence[Any], text: str, dtype: Any = None) -> Any:
     wide = jnp.float32 if (spec.summed or len(xs) > 2) and type_of(xs[0]).dtype in ("f16", "bf16") else dtype
     xs, inputs = zip(*map(without_repeats, xs, spec.inputs))
     spec = spec._replace(inputs=inputs)
+    sizes = spec.sizes([x.shape for x in xs])
+    if 0 in sizes.values():  # a sum of nothing is 0, even if a part of its product overflows
+        return jnp.zeros([sizes[label] for label in spec.output], dtype)
     if len(xs) > 2:
         subscripts = str(spec._replace(precision=""))
         operands = [x.astype(wide) for x in xs]
         return jnp.einsum(subscripts, *operands, precision=spec.precision or "default").astype(dtype)
-    sizes = spec.sizes([x.shape for x in xs])
     is_sum = any(sizes[label] != 1 for label in spec.summed)
     if not (is_sum and is_matrix_product(spec)) or is_batch_of_vectors(spec):
         labels = unique("".join(sorted(spec.inputs, key=len, reverse=True))) if is_sum else spec.output + spec.summed
@@ -178,7 +180,9 @@ def position(function: Any, xs: Sequence[np.ndarray], axis: int, dtype: str) -> 
     return np.asarray(function(widened(xs[0]), axis)).astype(DTYPES[dtype])
 
 
-define_reduction("reduce_sum", "add", "iufc", np.sum, lax.reduce_sum)
+define_reduction(
+    "reduce_sum", "add", "iufc", np.sum, lambda x, axes: lower_einsum([x], str(reduction_spec(x.ndim, axes)))
+)
 define_reduction("reduce_prod", "mul", "iuf", np.prod, lax.reduce_prod)
 define_reduction("reduce_max", "maximum", "iuf", np.max, lax.reduce_max)
 define_reduction("reduce_min", "minimum", "iuf", np.min, lax.reduce_min)
