@@ -12,6 +12,7 @@ import numpy as np
 
 from eggjit.diagnostics import EggjitError
 from eggjit.dropin import jit
+from eggjit.tracing import trace
 
 Function = Callable[..., Any]
 Arguments = Sequence[Any]
@@ -106,7 +107,11 @@ def agrees(result: Any, function: Function, args: Arguments) -> bool:
     if len({jax.tree.structure(result), jax.tree.structure(theirs)}) > 1:
         return False
     result, theirs = jax.tree.map(as_numbers, (result, theirs))
-    return all(jax.tree.leaves(jax.tree.map(is_as_good, result, theirs, in_float64(function, args, theirs))))
+    # A float64 result is its own reference, so that says nothing of the steps that the function takes in float32.
+    is_wide = any(x.dtype in (np.float64, np.complex128) for x in jax.tree.leaves(theirs))
+    narrows = is_wide and any(node.type.dtype == "f32" for node in trace(function)(*args).walk())
+    judge = partial(is_as_good, least_floor=ERROR_FLOOR[4] if narrows else 0)
+    return all(jax.tree.leaves(jax.tree.map(judge, result, theirs, in_float64(function, args, theirs))))
 
 
 def as_numbers(x: Any) -> np.ndarray:
@@ -127,13 +132,14 @@ def in_float64(function: Function, args: Arguments, otherwise: Any) -> Any:
         return otherwise
 
 
-def is_as_good(got: np.ndarray, theirs: np.ndarray, truth: np.ndarray) -> bool:
+def is_as_good(got: np.ndarray, theirs: np.ndarray, truth: np.ndarray, least_floor: float = 0) -> bool:
     """The same type and non-finite entries as `theirs`, and at most ERROR_FACTOR times its error."""
     if (got.shape, got.dtype) != (theirs.shape, theirs.dtype):
         return False
     if not jnp.issubdtype(theirs.dtype, jnp.inexact):  # one near-tie of an argmin may fall the other way
         return bool(np.sum(got != truth) <= np.sum(theirs != truth) + (truth.size > 1000))
-    floor = ERROR_FLOOR[jnp.finfo(theirs.dtype).dtype.itemsize]
+    limits = jnp.finfo(theirs.dtype)
+    floor = max(ERROR_FLOOR[limits.dtype.itemsize], float(limits.eps), least_floor)
     got, theirs, truth = map(widened, (got, theirs, truth))
     finite = np.isfinite(theirs)
     truth = np.where(np.isfinite(truth), truth, theirs)[finite]

@@ -43,6 +43,17 @@ def test_judge_refuses_each_kind_of_wrong_result():
     assert not agrees([y], function, [x])
 
 
+def test_judge_allows_the_rounding_of_the_function_s_own_types():
+    with jax.enable_x64():
+        x = np.float64([1, 2, 3])
+        assert agrees(x * (1 + 1e-7), lambda x: x.astype(np.float32).astype(np.float64), [x])
+        assert not agrees(x * (1 + 1e-7), lambda x: x, [x])
+    one = np.ones((), jax.numpy.bfloat16)
+    assert agrees(np.nextafter(one, one + one), lambda x: x, [one]) and not agrees(
+        (one + 1 / 32).astype(one.dtype), lambda x: x, [one]
+    )
+
+
 @pytest.mark.parametrize("name", [*REWRITTEN, *BEST_FORMS])
 def test_rewritten_form_is_the_same_function(name):
     function, args = (WORKLOADS | APPLICATIONS | EXPRESSIONS)[name].build(Inputs(0.02))

@@ -14,6 +14,7 @@ from eggjit.targets import Target
 
 CHEAP_WORK = 8  # XLA repeats a map up to this dear for each user, and stores a dearer one
 SCALAR = 10  # times slower than a loop in vectors
+WIDENING = 2  # times slower in 16 bits, on a machine with no arithmetic in them
 HUGE = 2  # last-level caches
 HOLDING = 3  # passes through memory
 FUSED_SHARE = 0.1  # of its traffic that an op is charged when it is taken to be fused
@@ -59,6 +60,8 @@ def demand(node: Node, operands: Sequence[Type], target: Target) -> Demand:
     if not multiplies_matrices(node):
         is_by_element = node.op == "gather" and parse_spec(node.attrs[0]).inputs[0][-1].isdigit()
         rate = target.matmul_rate / 2 if op.flops else target.xla_map_rate / (SCALAR if is_by_element else 1)
+        if kind.dtype in ("f16", "bf16") and target.half_matmul_rate < target.matmul_rate:
+            rate /= WIDENING
     elif kind.kind in "iu" or is_batch_of_vectors(parse_spec(node.attrs[0])):
         rate = target.xla_map_rate / 4
     elif width > 1 or parse_spec(node.attrs[0]).precision:  # no matrix unit takes these
