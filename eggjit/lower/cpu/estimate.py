@@ -130,4 +130,7 @@ def footprint(tiling: Tiling, buffer: Buffer, index: Index) -> tuple[float, floa
     if buffer.rows:
         return min(jumps * run, tiling.bytes(buffer)), math.inf
     is_gather = not all(isinstance(position, Axis | int) for position in index)
-    return min(jumps * max(run, tuning.LINE), buffer.type.bytes), run if jumps > 1 or is_gather else math.inf
+    size = min(jumps * max(run, tuning.LINE), buffer.type.bytes)
+    if jumps > 1 and not is_gather and tiling.axis is index[-1] and tiling.axis.size * item_bytes(buffer) % tuning.LINE:
+        return size, run / 2  # tiles of columns share the lines at their edges
+    return size, run if jumps > 1 or is_gather else math.inf
