@@ -38,13 +38,15 @@ def layers_with_a_full_matrix(program: Program) -> int:
 
 def measured(layers: int) -> Row:
     load_compilers()
-    program, start = training_step(layers), time.perf_counter()
+    program = training_step(layers)
+    idle, start = peak_resident_bytes(), time.perf_counter()
     result = eggjit.optimize(program)
     return {
         "name": f"{layers} layers",
         "ops": len(program.nodes) - len(program.input_types),
         "seconds": time.perf_counter() - start,
         "peak_bytes": peak_resident_bytes(),
+        "idle_bytes": idle,
         "chains": layers_with_a_full_matrix(program),
         "chains_left": layers_with_a_full_matrix(result.program),
         "passes_ms": {timing.name: timing.ms for timing in result.report.passes},

@@ -15,9 +15,15 @@ from eggjit.importer import CALLS, CONTROL, Importer, Surroundings
 
 
 class Counting(Importer):
-    def __init__(self) -> None:
-        super().__init__("cpu", compat.current_context(), Surroundings(""))
+    def __init__(self, *args: Any):
+        super().__init__(*args)
         self.seen, self.understood = Counter[str](), Counter[str]()
+
+    def body(self, jaxpr: Any) -> Any:
+        body = super().body(jaxpr)
+        self.seen += self.inner[body][-1].seen
+        self.understood += self.inner[body][-1].understood
+        return body
 
     def equation(self, eqn: Any, args: list[int]) -> list[int]:
         self.seen[eqn.primitive.name] += 1
@@ -30,7 +36,7 @@ class Counting(Importer):
 
 
 def counted(function: Any, args: list[Any]) -> Counting:
-    importer = Counting()
+    importer = Counting("cpu", compat.current_context(), Surroundings(""))
     importer.program(jax.make_jaxpr(function)(*args))
     return importer
 

@@ -97,6 +97,7 @@ COLUMNS: dict[str, Columns] = {
         "Ops": lambda row: f"{row['ops']:,}",
         "Seconds": lambda row: f"{row['seconds']:.2f}",
         "Peak resident, MB": lambda row: mb(row["peak_bytes"]),
+        "Idle, MB": lambda row: mb(row["idle_bytes"]),
         "Chains reordered": lambda row: f"{row['chains'] - row['chains_left']} of {row['chains']}",
     },
     "startup": {
