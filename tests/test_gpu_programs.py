@@ -79,7 +79,8 @@ def through_kernels(function, args):
 )
 def test_workload_is_right(name, dtype):
     function, args = WORKLOADS[name].build(Inputs(0.53 if HAS_GPU else 0.037, dtype=dtype))
-    result, report = through_kernels(function, args)
+    with jax.default_matmul_precision(None if HAS_GPU or dtype != "float32" else "highest"):  # a CPU has no TF32
+        result, report = through_kernels(function, args)
     assert report.kernels and agrees(result, function, args)
 
 
